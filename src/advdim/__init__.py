@@ -1,0 +1,53 @@
+"""How little an image must change to fool a classifier, and how that depends on dimension."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from advdim import bounds as bounds
+    from advdim.analysis.localization import localize as localize
+    from advdim.attacks import subspaces as subspaces
+    from advdim.attacks.api import attack as attack
+    from advdim.data.loading import load_images as load_images
+    from advdim.models.loading import load_model as load_model
+
+# Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
+_MODULES = {"bounds": "bounds", "subspaces": "attacks.subspaces"}
+_NAMES = {
+    "attack": "attacks.api",
+    "tune_step": "attacks.api",
+    "AttackResult": "attacks.result",
+    "PGD": "attacks.pgd",
+    "SimBA": "attacks.simba",
+    "Square": "attacks.square",
+    "HopSkipJump": "attacks.hopskipjump",
+    "InputError": "errors",
+    "load_images": "data.loading",
+    "load_model": "models.loading",
+    "defend": "models.defenses",
+    "localize": "analysis.localization",
+    "separation": "analysis.separation",
+    "measure": "workflows",
+    "run_study": "workflows",
+    "run_subspace": "workflows",
+    "run_localize": "workflows",
+    "build_report": "workflows",
+    "plan_study": "workflows",
+    "export_dataset": "study.dataset",
+    "open_run": "study.run",
+}
+__all__ = [*_MODULES, *_NAMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"advdim.{_MODULES[name]}")
+    if name in _NAMES:
+        return getattr(import_module(f"advdim.{_NAMES[name]}"), name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("advdim")
+    raise AttributeError(f"module 'advdim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

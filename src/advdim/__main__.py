@@ -1,0 +1,3 @@
+from advdim.cli import main
+
+main()

@@ -1,0 +1,19 @@
+"""Stated limits. Input past one is refused before any work is spent on it."""
+
+from advdim.errors import InputError
+
+MAX_PIXELS = 160_000_000
+MAX_FILE_BYTES = 512 * 2**20
+MAX_RESOLUTION = 4096
+MAX_CLASSES = 100_000
+
+
+def check_resolution(resolution: int) -> int:
+    if not 1 <= resolution <= MAX_RESOLUTION:
+        raise InputError(f"A resolution must be between 1 and {MAX_RESOLUTION} px, got {resolution}.")
+    return resolution
+
+
+def check_classes(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(f"{count:,} classes are past the limit of {MAX_CLASSES:,}.")
