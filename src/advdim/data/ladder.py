@@ -1,0 +1,126 @@
+"""A hierarchical data set: the same photos and the same split at every resolution, kept on disk."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from advdim import storage
+from advdim.data.collection import Collection, Photo, conflicts
+from advdim.data.decoding import attempts, decode
+from advdim.data.split import assign_splits
+from advdim.errors import InputError
+from advdim.limits import check_resolution
+
+LADDER = (64, 128, 256, 400)
+FEW = 0.05  # the share of photos that the default top rung may leave out
+TOO_MANY = 0.25
+
+
+@dataclass(frozen=True)
+class Rung:
+    """Indexing reads only the rows asked for, as (N, 3, r, r) uint8."""
+
+    path: Path
+    resolution: int
+
+    def __getitem__(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+        pixels = np.memmap(self.path, np.uint8, "r").reshape(-1, 3, self.resolution, self.resolution)
+        return np.array(pixels[np.asarray(rows, dtype=int)])
+
+
+@dataclass(frozen=True)
+class Ladder:
+    collection: Collection  # every photo has its split
+    rows: dict[str, int]  # each photo's row in every rung
+    rungs: dict[int, Rung]
+    conflicts: list[list[str]]
+    key: str
+
+    def photos(self, split: str) -> list[Photo]:
+        return [photo for photo in self.collection.photos if photo.split == split]
+
+    def rows_of(self, photos: Sequence[Photo]) -> np.ndarray:
+        return np.array([self.rows[photo.name] for photo in photos], dtype=int)
+
+    def labels_of(self, photos: Sequence[Photo]) -> np.ndarray:
+        index = {name: i for i, name in enumerate(self.collection.classes)}
+        return np.array([index[photo.label or ""] for photo in photos], dtype=int)
+
+
+def fit_ladder(collection: Collection, resolutions: Sequence[int] | None) -> tuple[Collection, list[int]]:
+    """The rungs, and the (inspected) photos that hold the top one. Nothing is ever upsampled."""
+    sides = sorted(photo.side for photo in collection.photos)
+    held = sides[int(FEW * len(sides))]
+    if not resolutions:
+        top = min(LADDER[-1], held)
+        resolutions = [r for r in LADDER if r * 1.1 < top] + [top]
+    rungs = sorted({check_resolution(r) for r in resolutions})
+    small = {
+        p.name: f"{p.side} px on its short side, under the top rung"
+        for p in collection.photos
+        if p.side < rungs[-1]
+    }
+    if len(small) > TOO_MANY * len(sides):
+        raise InputError(
+            f"{len(small)} of {len(sides)} photos are smaller than {rungs[-1]} px, and upsampling adds no "
+            f"information. Use resolutions up to {held}."
+        )
+    return collection.without(small), rungs
+
+
+def _files(
+    collection: Collection, resolutions: Sequence[int], folder: Path, fit: str
+) -> tuple[dict[int, Rung], Path]:
+    """The rungs, and the index of what decoding found in each photo."""
+    key = storage.key_of([photo.digest for photo in collection.photos], fit)
+    return {r: Rung(folder / f"{key}-{r}.u8", r) for r in resolutions}, folder / f"{key}.json"
+
+
+def build_ladder(
+    collection: Collection, resolutions: Sequence[int], folder: Path, *, fit: str, seed: int
+) -> Ladder:
+    """Decode each original once, for all the rungs that `folder` does not hold yet."""
+    rungs, index = _files(collection, resolutions, folder, fit)
+    sizes = [r for r, rung in rungs.items() if not rung.path.exists()]
+    if sizes or not index.exists():
+        outcomes = []
+        with ExitStack() as stack:
+            files = [
+                stack.enter_context(stack.enter_context(storage.atomic(rungs[r].path)).open("wb"))
+                for r in sizes
+            ]
+            for result in attempts(
+                lambda photo: decode(photo.path, sizes, fit), collection.photos, "Building the ladder"
+            ):
+                outcomes.append({"reason": result} if isinstance(result, str) else {"identity": result[1]})
+                for place, (file, r) in enumerate(zip(files, sizes, strict=True)):
+                    file.write(bytes(3 * r * r) if isinstance(result, str) else result[0][place].tobytes())
+        storage.write_text(index, json.dumps(outcomes))
+    return foreseen_ladder(collection, resolutions, folder, fit=fit, seed=seed)
+
+
+def foreseen_ladder(
+    collection: Collection, resolutions: Sequence[int], folder: Path, *, fit: str, seed: int
+) -> Ladder:
+    """The ladder with no decoding. Until it is built, every photo is taken to be readable."""
+    rungs, index = _files(collection, resolutions, folder, fit)
+    photos = collection.photos
+    outcomes = (
+        json.loads(index.read_text()) if index.exists() else [{"identity": photo.digest} for photo in photos]
+    )
+    kept = collection.without(
+        {p.name: o["reason"] for p, o in zip(photos, outcomes, strict=True) if "reason" in o}
+    )
+    identities = [outcome["identity"] for outcome in outcomes if "identity" in outcome]
+    splits = assign_splits(kept.photos, identities, seed)
+    kept = replace(
+        kept, photos=[replace(p, split=split) for p, split in zip(kept.photos, splits, strict=True)]
+    )
+    rows = {photo.name: row for row, photo in enumerate(photos)}
+    return Ladder(
+        kept, rows, rungs, conflicts(kept.photos, identities), storage.key_of(kept.fingerprint, fit)
+    )

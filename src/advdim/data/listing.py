@@ -1,0 +1,94 @@
+"""From what a user names as IMAGES to a collection, with the paper's three data sets as presets."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from advdim.data.collection import Collection, Photo, collected, folded, sample
+from advdim.data.folders import list_folder
+from advdim.data.hub import list_dataset
+from advdim.data.label_table import read_table
+from advdim.errors import InputError, choose, first_line, suggestion
+from advdim.storage import key_of
+
+PRESETS = ("food30", "vegseed", "resynthdb")
+TABLES = ("labels.csv", "labels.tsv", "metadata.csv")
+FOOD_CLASSES, FOOD_PER_CLASS = 30, 500
+
+
+def list_images(source: str | Path) -> Collection:
+    """Class folders, unlabelled photos, a CSV of files and labels, Parquet files or `hf:NAME`."""
+    if str(source).startswith("hf:"):
+        name = str(source)[3:]
+        return list_dataset(Path(name) if Path(name).exists() else name)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if path.is_dir():
+        if table := next((p for p in sorted(path.iterdir()) if p.name.lower() in TABLES), None):
+            return read_table(table)
+        parquet = any(path.glob("*.parquet")) or any(path.glob("data/*.parquet"))
+        return list_dataset(path) if parquet else list_folder(path)
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv", ".txt"):
+        return read_table(path)
+    return list_dataset(path) if suffix == ".parquet" else Collection([Photo(path.name, path)])
+
+
+def list_study_images(
+    source: str | Path,
+    *,
+    preset: str | None = None,
+    classes: Sequence[str] | None = None,
+    per_class: int | None = None,
+    download: bool = False,
+    seed: int = 0,
+    least_classes: int = 2,
+) -> Collection:
+    """A labelled collection, narrowed to the given `classes` and to `per_class` photos of each."""
+    preset = preset and choose("preset", preset, PRESETS)
+    collection = _food101(Path(source), download) if preset == "food30" else list_images(source)
+    if preset == "vegseed":
+        collection = _pooled(collection)
+    if preset == "food30":
+        per_class = per_class or FOOD_PER_CLASS
+        classes = classes or sorted(collection.classes, key=lambda name: key_of(seed, name))[:FOOD_CLASSES]
+
+    by_class: dict[str, list[Photo]] = {}
+    for photo in collection.photos:
+        by_class.setdefault(folded(photo.label or ""), []).append(photo)
+    for name in classes or ():
+        if folded(name) not in by_class:
+            raise InputError(f"{source} has no class {name!r}. {suggestion(name, collection.classes)}")
+    wanted = {folded(name) for name in classes or by_class}
+    if len(wanted) < least_classes:
+        raise InputError(
+            f"{source} needs at least two classes: a folder for each, or a CSV of files and labels."
+        )
+    kept = {photo.name for name in wanted for photo in sample(by_class[name], per_class, seed)}
+    return replace(collection, photos=[photo for photo in collection.photos if photo.name in kept])
+
+
+def _food101(root: Path, download: bool) -> Collection:
+    if download:
+        from torchvision.datasets import Food101
+
+        try:
+            Food101(root, download=True)
+        except OSError as error:
+            raise InputError(f"Cannot download Food-101: {first_line(error)}") from error
+    for images in (root / "food-101" / "images", root / "images"):
+        if images.is_dir():
+            return list_folder(images)
+    raise InputError(f"{root} holds no food-101/images folder. Pass --download to fetch it (5 GB).")
+
+
+def _pooled(collection: Collection) -> Collection:
+    """VegSeed keeps single and bulk shots apart, inside each class or above the classes."""
+    if not all(folded(name).startswith(("single", "bulk")) for name in collection.classes):
+        return collection
+    below = [
+        replace(p, label=(parts := p.name.split("/"))[parts.index(p.label or "") + 1])
+        for p in collection.photos
+    ]
+    return collected(below, collection.skipped)
