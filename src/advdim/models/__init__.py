@@ -1,0 +1,1 @@
+"""Loading, the model contract, backbones and defenses."""

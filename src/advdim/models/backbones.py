@@ -1,0 +1,84 @@
+"""The networks that a study trains: the paper's four, and any other that timm names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from advdim.errors import InputError, first_line, suggestion
+from advdim.models.contract import Classifier, Normalize, Resize
+
+BACKBONES = {
+    "mobilenet": "mobilenetv3_small_100.lamb_in1k",
+    "efficientnet": "tf_efficientnetv2_s.in21k_ft_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "clip": "vit_base_patch32_clip_quickgelu_224.openai",
+}
+FROZEN = ("clip",)
+HIDDEN = 512
+
+
+class Probe(nn.Module):
+    """A frozen encoder under a small trained network."""
+
+    def __init__(self, encoder: nn.Module, features: int, classes: int) -> None:
+        super().__init__()
+        self.encoder = encoder.requires_grad_(False)
+        self.head = nn.Sequential(
+            nn.LayerNorm(features), nn.Linear(features, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, classes)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.encoder(images))
+
+
+def checked_backbone(name: str) -> str:
+    name = name.strip().removeprefix("timm:")
+    if name.lower() in BACKBONES:
+        return name.lower()
+    if not timm.is_model(name):
+        raise InputError(f"Unknown backbone {name!r}. {suggestion(name, [*BACKBONES, *timm.list_models()])}")
+    return name
+
+
+def create_timm(name: str, *, pretrained: bool, **options: Any) -> Any:
+    if not (timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))):
+        raise InputError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}")
+    if name.endswith(".openai"):  # of that repository's files, only this one is in safetensors
+        options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
+    try:
+        return timm.create_model(name, pretrained=pretrained, **options)
+    except Exception as error:  # an unknown tag, no network, no such weights
+        raise InputError(f"Cannot load {name}: {first_line(error)}") from error
+
+
+def preprocessing(network: Any) -> list[nn.Module]:
+    """What a timm network's own configuration asks for."""
+    config = network.pretrained_cfg
+    resize = [Resize(config["input_size"][1:])] if config.get("fixed_input_size") else []
+    return [*resize, Normalize(config["mean"], config["std"])]
+
+
+def build(
+    backbone: str, classes: Sequence[str], resolution: int, *, frozen: bool, pretrained: bool
+) -> Classifier:
+    """A frozen encoder always comes with its pretrained weights, since checkpoints leave it out."""
+    name = BACKBONES.get(backbone, backbone)
+    if frozen:
+        encoder = create_timm(name, pretrained=True, num_classes=0)
+        network, before = Probe(encoder, encoder.num_features, len(classes)), preprocessing(encoder)
+    else:
+        network = create_timm(name, pretrained=pretrained, num_classes=len(classes))
+        before = preprocessing(network)
+        # A random head would send noise into the pretrained layers during the first steps.
+        with torch.no_grad():
+            for parameter in head_of(network):
+                parameter.zero_()
+    return Classifier(network, before, classes=classes, resolution=resolution)
+
+
+def head_of(network: Any) -> list[nn.Parameter]:
+    head = network.get_classifier()
+    return list(nn.ModuleList(head if isinstance(head, tuple) else [head]).parameters())
