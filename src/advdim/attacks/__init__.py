@@ -1,0 +1,1 @@
+"""The engine, its update rules, constraints and diagnostics."""

@@ -1,0 +1,165 @@
+"""A faster copy of the model for the search. Verification never sees it."""
+
+import copy
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from timm.layers import BatchNormAct2d
+from torch import Tensor, nn
+
+from advdim import devices, storage
+from advdim.attacks.diagnosis import Diagnosis
+from advdim.attacks.engine import Engine
+from advdim.attacks.goal import linearize
+from advdim.models.contract import Logits, Model
+
+TYPICAL_STEPS = 25
+COMPILE_AFTER = {"cuda": 120.0, "cpu": 2400.0}  # seconds of eager work that repay a compilation
+WORTHWHILE = 1.25  # speed-up that a trial must show
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Accelerated:
+    model: Logits
+    precision: str = "float32"
+    compiled: bool = False
+
+
+def engine_for(diagnosis: Diagnosis, image: Tensor) -> Engine:
+    """Slots follow from sizes and not from timings, so that one machine always batches alike."""
+    need = diagnosis.bytes_per_image + 16 * image.nbytes
+    if image.device.type == "cuda":
+        fits = torch.cuda.get_device_properties(image.device).total_memory * 0.3 / need
+        slots = min(512, 2 ** max(0, int(fits).bit_length() - 1))
+    else:  # beyond a few hundred megabytes a CPU only loses its caches
+        slots = min(256, max(320 * 2**20 // need, min(4, 2**32 // need), 1))
+    on_gpu = image.device.type == "cuda"
+    return Engine(1 if "batch" in diagnosis.findings else slots, fixed_shape=on_gpu, graphs=on_gpu)
+
+
+def accelerate(
+    model: Model, diagnosis: Diagnosis, probe: Tensor, engine: Engine, attacks: int
+) -> Accelerated:
+    """Fold, reduce the precision and compile, each only if the outputs agree and the job repays it."""
+    reference = diagnosis.wrap(model)
+    if (
+        not isinstance(model, nn.Module)
+        or diagnosis.affine
+        or set(diagnosis.findings) - {"probabilities", "rounding"}
+    ):
+        return Accelerated(reference)
+    probe = torch.cat([probe[:1], torch.rand_like(probe[:1])])[: engine.slots]
+    with torch.no_grad():
+        truth = reference(probe)
+
+    def checked(build: Callable[[], Logits], tolerance: float) -> Logits | None:
+        try:
+            candidate = build()
+            logits, gradient = linearize(candidate, probe)
+            agrees = (logits - truth).abs().max() <= tolerance * truth.abs().max()
+            return candidate if agrees and gradient(lambda z: z[:, 0] - z[:, 1]).any() else None
+        except Exception as error:  # any model may object to any of this, and must still run
+            log.info("Acceleration skipped: %s", error)
+            return None
+
+    def folded(dtype: torch.dtype) -> Logits:
+        return _fast(diagnosis.wrap(_folded(model, probe, dtype)), dtype)
+
+    best = Accelerated(checked(lambda: folded(torch.float32), 1e-3) or reference)
+    reduced = _reduced_precision(probe.device)
+    batch = probe[:1].expand(min(engine.slots, attacks), -1, -1, -1).contiguous()
+    key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__)
+    if reduced and attacks >= 8 and (half := checked(lambda: folded(reduced), 0.03)):
+        speedup = _remembered((*key, "half"), lambda: _seconds(best.model, batch) / _seconds(half, batch))
+        if speedup >= WORTHWHILE:
+            best = Accelerated(half, str(reduced).removeprefix("torch."))
+
+    if attacks >= 16 * engine.slots and not diagnosis.findings:
+        eager = _remembered((*key, "eager"), lambda: _seconds(best.model, batch))
+        if eager * TYPICAL_STEPS * attacks / len(batch) > COMPILE_AFTER.get(probe.device.type, torch.inf):
+            compiled = _compiled(best.model, len(batch))
+            if _remembered((*key, "compiled"), lambda: eager / _seconds(compiled, batch)) >= WORTHWHILE:
+                best = Accelerated(compiled, best.precision, compiled=True)
+    return best
+
+
+def _reduced_precision(device: torch.device) -> torch.dtype | None:
+    if device.type == "cpu":
+        return torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
+    return torch.float16
+
+
+def _folded(model: nn.Module, probe: Tensor, dtype: torch.dtype) -> nn.Module:
+    """A frozen, channels-last copy, with each batch normalization folded into the convolution before it."""
+    model = copy.deepcopy(model).requires_grad_(False)
+    convolutions: list[nn.Conv2d] = []
+    latest: list[Tensor] = []
+    pairs: dict[nn.Module, nn.Conv2d] = {}
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, nn.Conv2d):
+            convolutions.append(module)
+            latest[:] = [output]
+        elif latest and inputs[0] is latest[0] and module.running_mean is not None:
+            pairs[module] = convolutions[-1]
+
+    watched = [
+        m for m in model.modules() if isinstance(m, nn.Conv2d) or type(m) in (nn.BatchNorm2d, BatchNormAct2d)
+    ]
+    hooks = [module.register_forward_hook(watch) for module in watched]
+    with torch.no_grad():
+        model(probe[:1].clone())
+    for hook in hooks:
+        hook.remove()
+    for parent in list(model.modules()):
+        for name, norm in parent.named_children():
+            if conv := pairs.get(norm):
+                stats = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+                conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *stats)  # type: ignore[arg-type]
+                setattr(parent, name, getattr(norm, "act", nn.Identity()))
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            module.to(dtype)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _fast(model: Logits, dtype: torch.dtype) -> Logits:
+    def logits(images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            return model(images.contiguous(memory_format=torch.channels_last))
+
+    return logits
+
+
+def _compiled(model: Logits, slots: int) -> Logits:
+    """Compiled for full batches alone, since each new shape would compile again."""
+    compiled = torch.compile(model, dynamic=False)
+    return lambda images: (compiled if len(images) == slots and images.requires_grad else model)(images)
+
+
+def _seconds(model: Logits, batch: Tensor) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        float(linearize(model, batch)[1](lambda z: z[:, 0]).sum())  # reading the sum waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _remembered(key: tuple[object, ...], trial: Callable[[], float]) -> float:
+    """A trial's result, kept on disk: timings vary, and the same seed must give the same rows."""
+    path = storage.cache_folder() / "trials" / f"{storage.key_of(key)}.json"
+    if path.exists():
+        return json.loads(path.read_text())
+    try:
+        result = trial()
+        storage.write_text(path, json.dumps(result))
+    except Exception as error:  # no compiler, no memory for the batch, a read-only cache
+        log.info("Trial skipped: %s", error)
+        return 0.0
+    return result

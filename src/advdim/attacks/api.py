@@ -1,0 +1,154 @@
+"""`advdim.attack`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advdim import devices
+from advdim.attacks import subspaces
+from advdim.attacks.attacker import Attacker, Method, resolve_method
+from advdim.attacks.constraints import Constraints
+from advdim.attacks.inputs import as_float, checked_classes, checked_images
+from advdim.attacks.pgd import PGD
+from advdim.attacks.result import AttackResult
+from advdim.attacks.rowwise import NORMS, dot
+from advdim.attacks.search import EFFORTS
+from advdim.errors import InputError, choose
+from advdim.models.contract import Model, device_of
+
+STEP_GRID = (0.003, 0.01, 0.03, 0.1)
+
+
+def chunk_size(dimension: int, device: torch.device) -> int:
+    """Attacks held on the device at once, so that working memory does not grow with their number."""
+    return max(8, 2 ** (28 if device.type == "cuda" else 24) // dimension)
+
+
+def attack(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    target: Any = None,
+    norm: str = "l2",
+    method: Method = "auto",
+    effort: str = "default",
+    quantize: bool = False,
+    subspace: Any = None,
+    box: bool = True,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> AttackResult:
+    """Find the smallest change to each image that fools `model`, and verify it.
+
+    Args:
+        model: Any module or function from pixels in [0,1] to class scores.
+        images: (N, C, H, W), float in [0,1] or uint8. uint8 examples come back only with `quantize`.
+        labels: (N,). Without them the model's own predictions are attacked.
+        target: A class to reach, or one for each image.
+        norm: "l2", "linf", "l1" or "l0".
+        method: "auto", "pgd", "simba", "square" or "hopskipjump"; their settings, such as `PGD(step=0.1)`;
+            or a function `(model, images, labels[, targeted=True]) -> examples`.
+        effort: "quick", "default" or "thorough", for method "auto".
+        quantize: Make every example a valid 8-bit image.
+        subspace: One of `advdim.subspaces`, or an (n, k) matrix of orthonormal columns.
+        box: False lets examples leave [0,1], as the theory of subspaces does.
+        device: By default the model's own.
+        batch_size: By default found from the model's memory needs.
+    """
+    if not callable(model):
+        raise InputError(f"Expected a model to call, got {type(model).__name__}. See advdim.load_model.")
+    images = checked_images(images, box=box)
+    if subspace is not None and not isinstance(subspace, subspaces.Subspace):
+        subspace = subspaces.basis(subspace)
+    constraints = Constraints(choose("norm", norm, NORMS), quantize, subspace, box)
+    effort, method = choose("effort", effort, EFFORTS), resolve_method(method, constraints)
+    if effort != "default" and method != "auto":
+        raise InputError("effort applies to method 'auto' only.")
+    where = devices.resolve(device or device_of(model) or images.device)
+
+    count, home = len(images), images.device
+    keep_bytes = quantize and images.dtype == torch.uint8
+    with torch.inference_mode(False):
+        adversarial = torch.empty(
+            images.shape, dtype=torch.uint8 if keep_bytes else torch.float32, device=home
+        )
+        distance, mse, steps = (torch.zeros(count, device=home) for _ in range(3))
+        prediction = torch.zeros(count, dtype=torch.long, device=home)
+        attacked = prediction > 0
+    findings: Counter[str] = Counter()
+    if count:
+        attacker = Attacker(model, as_float(images[:8], where, box=box), attacks=count, batch_size=batch_size)
+        findings.update(dict.fromkeys(attacker.diagnosis.findings, count))
+        classes = attacker.diagnosis.classes
+        labels = None if labels is None else checked_classes("labels", labels, count, classes)
+        target = None if target is None else checked_classes("target", target, count, classes)
+        chunk = chunk_size(images[0].numel(), where)
+        for start in range(0, count, chunk):
+            rows = slice(start, start + chunk)
+            with attacker.holding(seed):
+                x = as_float(images[rows], where, box=box)
+                logits = attacker.logits(x)
+                own = logits.argmax(1)
+                truth = own if labels is None else labels[rows].to(where)
+                goal = truth if target is None else target[rows].to(where)
+                targeted = torch.full_like(goal, target is not None, dtype=torch.bool)
+                ledger = attacker.run(
+                    x,
+                    goal,
+                    targeted,
+                    logits=logits,
+                    method=method,
+                    constraints=constraints,
+                    effort=effort,
+                    seed=seed,
+                )
+                change = ledger.examples - x
+                adversarial[rows] = (ledger.examples * 255).round() if keep_bytes else ledger.examples
+                distance[rows], steps[rows], prediction[rows] = ledger.distance, ledger.steps, own
+                mse[rows] = (dot(change, change) / x[0].numel()).where(ledger.distance.isfinite(), torch.inf)
+                attacked[rows] = own == truth if target is None else (own != goal) & (truth != goal)
+                findings.update(ledger.findings)
+    return AttackResult(
+        adversarial,
+        distance,
+        mse,
+        prediction,
+        attacked,
+        steps.long(),
+        constraints.norm,
+        quantize,
+        dict(findings),
+    )
+
+
+def best_step(outcomes: dict[float, Tensor], rate: float = 0.99) -> float:
+    """Of the steps that fool `rate` of the images, the one with the lowest MSE90; else the most successful."""
+
+    def cost(step: float) -> tuple[float, float, float]:
+        mse = outcomes[step].double().sort().values
+        missed = max(0.0, rate - float(mse.isfinite().double().mean()))
+        return missed, float(mse[max(0, -(-9 * len(mse) // 10) - 1)]), -step
+
+    return min(outcomes, key=cost)
+
+
+def tune_step(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    steps: Sequence[float] = STEP_GRID,
+    base: PGD | None = None,
+) -> PGD:
+    """The paper's PGD with its step chosen on validation `images`. Pass the result as `method`."""
+    base = base or PGD()
+    results = {step: attack(model, images, labels, method=replace(base, step=step)) for step in steps}
+    if not any(result.attacked.any() for result in results.values()):
+        raise InputError("Tuning needs at least one correctly classified image.")
+    return replace(base, step=best_step({step: r.mse[r.attacked] for step, r in results.items()}))

@@ -1,0 +1,56 @@
+"""Where a perturbation may lie: the norm, the box, a subspace and a grid, in any sound combination."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.rowwise import State, size
+from advdim.attacks.subspaces import Groups, Subspace
+from advdim.errors import InputError
+
+LEAK = 1e-4  # the share of a perturbation's length that rounding may put outside its subspace
+
+
+@dataclass(frozen=True)
+class Constraints:
+    norm: str = "l2"
+    quantize: bool = False
+    subspace: Subspace | None = None
+    box: bool = True
+
+    def __post_init__(self) -> None:
+        if self.coupled and (self.quantize or self.norm == "l0"):
+            what = "8-bit image" if self.quantize else "sparse change"
+            raise InputError(f"This subspace holds almost no {what}. Use pixels, a mask or upsampling.")
+        if self.quantize and not self.box:
+            raise InputError("8-bit images lie in [0,1]: quantize=True cannot go with box=False.")
+
+    @property
+    def coupled(self) -> bool:
+        """Whether clipping one value can take a perturbation out of the subspace."""
+        return self.subspace is not None and not isinstance(self.subspace, Groups)
+
+    def room(self, x: Tensor) -> State:
+        """The `low` and `high` bounds on a perturbation of `x`."""
+        down, up = (x, 1 - x) if self.box else (torch.full_like(x, 1e15),) * 2
+        if isinstance(self.subspace, Groups):
+            down, up = self.subspace.tightest(down), self.subspace.tightest(up)
+        return {"low": -down, "high": up}
+
+    def project(self, vectors: Tensor) -> Tensor:
+        return self.subspace.project(vectors) if self.subspace else vectors
+
+    def point(self, x: Tensor, delta: Tensor) -> Tensor:
+        """The image that the model is shown."""
+        point = x + delta
+        if self.quantize:
+            point = point.mul_(255).round_().div_(255)
+        return point.clamp_(0, 1) if self.box else point
+
+    def holds(self, x: Tensor, point: Tensor) -> Tensor:
+        """Whether each perturbation lies in the subspace, up to float32 rounding."""
+        if self.subspace is None:
+            return x.new_ones(len(x), dtype=torch.bool)
+        delta = point - x
+        return size(delta - self.project(delta)) <= LEAK * size(delta) + 1e-7 * size(point)

@@ -1,0 +1,30 @@
+"""What a report says for each diagnostic: what was seen, and what was done about it."""
+
+FINDINGS = {
+    "probabilities": ("The model returns probabilities.", "The logits behind them were attacked."),
+    "random": (
+        "The model is random at inference.",
+        "Gradients were averaged over draws. An example counts if it fools the model in at least 60% of "
+        "256 draws, so that it does in at least half of all draws.",
+    ),
+    "batch": ("An image's scores depend on the rest of its batch.", "Images were attacked one at a time."),
+    "rounding": ("The model rounds its input.", "The search stepped just over the edges of its levels."),
+    "blocked": ("A step function blocks the gradient.", "It was given the gradient of the identity."),
+    "bypassed": (
+        "No gradient crosses the model's preprocessing.",
+        "The preprocessing was given a linear gradient.",
+    ),
+    "ranked": (
+        "The model takes medians or sorts, so its gradient holds for tiny steps only.",
+        "Every image got smoothed gradients and restarts.",
+    ),
+    "no_gradient": ("The model gives no usable gradient.", "A gradient-free search was used."),
+    "poor_fit": (
+        "The gradient vanished, misjudged the distance or led nowhere.",
+        "Those images got smoothed gradients, large steps, and restarts from noise and from other classes.",
+    ),
+    "spot_check": (
+        "A gradient-free spot check beat the gradient search.",
+        "The images of its batch got every remedy, the gradient-free search included.",
+    ),
+}

@@ -1,0 +1,167 @@
+"""Watching and amending a model's operations as they run, with no tracing and no change to the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from advdim.models.contract import Logits, Model, as_logits, scores_of
+
+SQUASHES = {"softmax", "log_softmax", "sigmoid"}
+STEPS = {"round", "floor", "ceil", "trunc", "sign"}
+CASTS = {"to", "type", "byte", "int", "long", "short"}
+RANKS = {"median", "nanmedian", "kthvalue", "sort", "quantile"}
+WEIGHTED = {"conv2d", "convolution", "linear", "matmul", "mm", "einsum"}
+
+Hook = Callable[[str, Callable[..., Any], tuple[Any, ...]], Any]
+
+
+class Intercept(TorchFunctionMode):
+    """Sends each operation through `hook(name, call, args)`, where `call(*args)` performs it."""
+
+    def __init__(self, hook: Hook) -> None:
+        super().__init__()
+        self.hook = hook
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "").split(".")[0].strip("_")
+        return self.hook(name, lambda *given: func(*given, **(kwargs or {})), args)
+
+
+def _floating(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+class Trace:
+    """What one forward pass did that matters to an attack."""
+
+    def __init__(self, model: Model, images: Tensor) -> None:
+        self.shape = images.shape
+        self.squashed: Tensor | None = None  # the output of the last softmax or sigmoid
+        self.rounding: tuple[str, Tensor] | None = None  # the first rounding of a whole image, and its input
+        self.blocked = False  # a step function sits on the gradient's path
+        self.ranked = False
+        with Intercept(self._see):
+            self.scores = scores_of(model(images))
+
+    def _see(self, name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if not args or not _floating(args[0]):
+            return call(*args)
+        before = args[0].detach().clone() if name in STEPS else args[0].detach()
+        on_path = args[0].requires_grad
+        result = call(*args)
+        truncates = name in CASTS and isinstance(result, Tensor) and not result.is_floating_point()
+        if (name in STEPS or truncates) and self.rounding is None and before.shape == self.shape:
+            self.rounding = (name if name in STEPS else "floor", before)
+        self.blocked |= on_path and name in STEPS
+        self.ranked |= on_path and name in RANKS
+        if name in SQUASHES:
+            self.squashed = result
+        return result
+
+
+def plain(model: Model) -> Logits:
+    # The model gets a copy, since it may write into its input.
+    return lambda images: as_logits(scores_of(model(images.clone())), len(images)).to(images.device)
+
+
+def unsquashed(model: Model) -> Logits:
+    """The input of the model's last softmax or sigmoid, which never saturates as its output does."""
+
+    def logits(images: Tensor) -> Tensor:
+        inputs = []
+
+        def hook(name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+            if name in SQUASHES:
+                inputs.append(args[0].clone())
+            return call(*args)
+
+        with Intercept(hook):
+            model(images.clone())
+        return as_logits(inputs[-1], len(images))
+
+    return logits
+
+
+def logged(model: Model) -> Logits:
+    """Logits from probabilities whose source we cannot see."""
+
+    def logits(images: Tensor) -> Tensor:
+        p = scores_of(model(images.clone())).float().reshape(len(images), -1).to(images.device)
+        return (torch.cat([1 - p, p], 1) if p.shape[1] == 1 else p).clamp_min(1e-37).log()
+
+    return logits
+
+
+def straight_through(model: Logits) -> Logits:
+    """The same outputs, with step functions given the gradient of the identity."""
+
+    def hook(name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if name in STEPS and _floating(args[0]) and args[0].requires_grad:
+            return call(args[0].detach().clone(), *args[1:]) + (args[0] - args[0].detach())
+        return call(*args)
+
+    def logits(images: Tensor) -> Tensor:
+        with Intercept(hook):
+            return model(images)
+
+    return logits
+
+
+def bypassed(model: Logits, like: Tensor) -> Logits:
+    """The same outputs, with all that precedes the first layer of weights given a linear gradient.
+
+    This reaches past what no gradient crosses: integer casts, NumPy, a codec. The slope for each
+    channel is fitted once on smooth images, so normalization is accounted for.
+    """
+    count = like[0].numel()
+
+    def run(images: Tensor, amend: Callable[[Tensor], Tensor]) -> Tensor:
+        wanted, waiting = torch.is_grad_enabled(), [True]
+
+        def hook(name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+            with torch.set_grad_enabled(wanted or torch.is_grad_enabled()):  # overrides an inner no_grad
+                first = args[0] if waiting and name in WEIGHTED and _floating(args[0]) else None
+                if first is not None and len(first) == len(images):
+                    waiting.clear()
+                    return call(amend(first), *args[1:])
+                return call(*args)
+
+        with Intercept(hook):
+            return model(images.detach())
+
+    def shaped(images: Tensor, inner: Tensor) -> Tensor:
+        if inner[0].numel() == count:
+            return images
+        return torch.nn.functional.interpolate(images, inner.shape[-2:], mode="bilinear")
+
+    coarse = torch.rand(8, like.shape[1], 2, 2, device=like.device)
+    smooth = torch.nn.functional.interpolate(coarse, like.shape[-2:], mode="bilinear")
+    slopes = []
+
+    def fit(inner: Tensor) -> Tensor:
+        source = shaped(smooth, inner)
+        source = source - source.mean((0, 2, 3), keepdim=True)
+        covariance = (source * inner.reshape(source.shape)).mean((0, 2, 3), keepdim=True)
+        slopes.append(covariance / source.square().mean((0, 2, 3), keepdim=True))
+        return inner
+
+    with torch.no_grad():
+        run(smooth, fit)
+
+    def logits(images: Tensor) -> Tensor:
+        def reconnect(inner: Tensor) -> Tensor:
+            source = shaped(images, inner)
+            return inner.detach() + (slopes[0] * (source - source.detach())).reshape(inner.shape)
+
+        return run(images, reconnect)
+
+    return logits
+
+
+def averaged(model: Logits, draws: int) -> Logits:
+    return lambda images: torch.stack([model(images) for _ in range(draws)]).mean(0)

@@ -1,0 +1,71 @@
+"""What `attack` returns."""
+
+import html
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.findings import FINDINGS
+from advdim.bounds.quantile import Estimate, quantile
+
+
+@dataclass(frozen=True, repr=False)
+class AttackResult:
+    adversarial: Tensor  # like the images; where `success` is False it is the clean image
+    distance: Tensor  # (N,) in `norm`; 0 if already fooled, inf if no example was found
+    mse: Tensor  # (N,)
+    prediction: Tensor  # (N,) for the clean images
+    attacked: Tensor  # (N,) True for the images that a success rate counts: those not yet fooled
+    steps: Tensor  # (N,) gradients taken, or queries made by a black-box attack
+    norm: str
+    quantized: bool
+    findings: dict[str, int]  # images concerned, for each diagnostic that fired
+
+    @property
+    def success(self) -> Tensor:
+        return self.distance.isfinite()
+
+    @property
+    def queries(self) -> Tensor:
+        return self.steps
+
+    def mse_at(self, rate: float = 0.9) -> Estimate:
+        """The MSE that fools `rate` of the attacked images. Failures stay in the count."""
+        return quantile(self.mse[self.attacked].cpu().numpy(), rate)
+
+    def distance_at(self, rate: float = 0.9) -> Estimate:
+        return quantile(self.distance[self.attacked].cpu().numpy(), rate)
+
+    def robust_accuracy(self, budget: float) -> float:
+        """The share of all images that are not fooled within `budget`, in this result's norm."""
+        return float((self.distance > budget * (1 + 1e-5)).double().mean())
+
+    def save(self, folder: str | Path, *, suffix: str = ".png") -> list[Path]:
+        """Write each successful example losslessly, named by its index."""
+        from advdim.data.saving import save_exactly
+        from advdim.errors import InputError
+
+        if not self.quantized:
+            raise InputError(
+                "Rounding to 8 bits undoes these examples. Attack with quantize=True to save them."
+            )
+        rows = self.success.nonzero()[:, 0].tolist()
+        paths = [Path(folder) / f"{row:06d}{suffix}" for row in rows]
+        if taken := next((path for path in paths if path.exists()), None):
+            raise InputError(f"{taken} exists. Choose an empty folder.")
+        for row, path in zip(rows, paths, strict=True):
+            image = self.adversarial[row]
+            save_exactly(path, (image * 255).round().to(torch.uint8) if image.is_floating_point() else image)
+        return paths
+
+    def __repr__(self) -> str:
+        count, fooled = int(self.attacked.sum()), int((self.success & self.attacked).sum())
+        lines = [f"{fooled} of {count} attacked images fooled ({len(self.mse)} given)"]
+        lines.append(f"MSE90 {self.mse_at(0.9)}")
+        lines.append(f"{self.norm} distance at 90% {self.distance_at(0.9)}")
+        return "\n".join(lines + [" ".join(FINDINGS[name]) for name in self.findings])
+
+    def _repr_html_(self) -> str:
+        return "<br>".join(html.escape(line) for line in repr(self).splitlines())
