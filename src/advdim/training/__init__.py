@@ -1,0 +1,1 @@
+"""Fine-tuning, adversarial training and the denoiser's training."""
