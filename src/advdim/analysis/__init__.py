@@ -1,0 +1,1 @@
+"""Metrics computed from per-image rows and from images."""

@@ -1,0 +1,122 @@
+"""Untargeted metrics, as functions of the rows. A failure is an infinite distance and is always counted."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import betaincinv
+
+from advdim.bounds.quantile import quantile
+
+NETWORK = ["model", "regime", "resolution"]
+RATE = 0.9
+BUDGETS = {
+    "linf": {f"{levels}/255": levels / 255 for levels in (0.5, 1, 2, 4, 8)},
+    "l2": {f"{radius:g}": radius for radius in (0.1, 0.25, 0.5, 1, 2, 3)},
+    "l1": {f"{radius:g}": radius for radius in (1, 5, 12, 25, 60)},
+    "l0": {f"{count:g}": count for count in (1, 3, 10, 30, 100)},
+}
+
+
+def untargeted(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["target"].isna()]
+
+
+def source_class(rows: pd.DataFrame) -> pd.Series:
+    """The label, or for unlabelled photos the prediction."""
+    return rows["label"].fillna(rows["prediction"]).astype(int)
+
+
+def correct(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[source_class(rows) == rows["prediction"]]
+
+
+def networks(rows: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    for key, group in rows.groupby(NETWORK, sort=False):
+        yield dict(zip(NETWORK, key, strict=True)), group
+
+
+def psnr(mse: float) -> float:
+    return math.inf if mse == 0 else -10 * math.log10(mse)
+
+
+def share_within(values: Any, budgets: np.ndarray) -> np.ndarray:
+    """The share of `values` at or under each budget: ASR over attacked images, risk over all."""
+    return np.searchsorted(np.sort(np.asarray(values, float)), budgets, side="right") / max(1, len(values))
+
+
+def share_band(share: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The exact (Clopper-Pearson) 95% interval of each share."""
+    hits = np.round(share * count)
+    low = np.where(hits > 0, betaincinv(hits.clip(1), count - hits + 1, 0.025), 0.0)
+    return low, np.where(hits < count, betaincinv(hits + 1, (count - hits).clip(1), 0.975), 1.0)
+
+
+def network_table(rows: pd.DataFrame) -> pd.DataFrame:
+    records = []
+    for network, group in networks(untargeted(rows)):
+        attacked, dimension = correct(group), int(group["dimension"].iloc[0])
+        mse90 = quantile(attacked["mse"], RATE)
+        record = network | {
+            "dimension": dimension,
+            "images": len(group),
+            "attacked": len(attacked),
+            "accuracy": len(attacked) / len(group) if group["label"].notna().all() else math.nan,
+            "success": np.isfinite(attacked["mse"]).mean(),
+            "mse50": quantile(attacked["mse"], 0.5).value,
+            "mse90": mse90.value,
+            "mse90_low": mse90.low,
+            "mse90_high": mse90.high,
+            "radius90": math.sqrt(dimension * mse90.value),
+            "psnr90": psnr(mse90.value) if mse90.reached else math.nan,
+            "distance90": quantile(attacked["distance"], RATE).value,
+            "steps": attacked["steps"].mean(),
+        }
+        for kind in ("8bit", "pgd"):
+            if f"mse_{kind}" in group:
+                record[f"mse90_{kind}"] = quantile(attacked[f"mse_{kind}"], RATE).value
+        records.append(record)
+    return pd.DataFrame(records)
+
+
+def most_robust(rows: pd.DataFrame) -> dict[int, tuple[str, str]]:
+    """The model and regime with the largest MSE90 at each resolution.
+
+    An MSE90 that was not reached tells of a failed attack and not of robustness, so it ranks last.
+    """
+    table = network_table(rows)
+    table["rank"] = table["mse90"].where(np.isfinite(table["mse90"]), -1.0)
+    best = table.loc[table.groupby("resolution")["rank"].idxmax()]
+    return {int(r["resolution"]): (r["model"], r["regime"]) for r in best.to_dict("records")}
+
+
+def risk_table(rows: pd.DataFrame, budgets: Sequence[float]) -> pd.DataFrame:
+    """ASR, AAcc and the risks of each network at each MSE."""
+    tables, grid = [], np.asarray(budgets)
+    for network, group in networks(untargeted(rows)):
+        risk = share_within(group["mse"], grid)
+        columns = {
+            "mse": grid,
+            "radius": np.sqrt(grid * group["dimension"].iloc[0]),
+            "psnr": [psnr(budget) for budget in grid],
+            "asr": share_within(correct(group)["mse"], grid),
+        }
+        if group["label"].notna().all():
+            columns |= {"aacc": 1 - risk, "risk_ci": risk}
+        columns |= {
+            f"risk_{kind}": share_within(group[f"mse_{kind}"], grid)
+            for kind in ("pc", "er")
+            if f"mse_{kind}" in group
+        }
+        tables.append(pd.DataFrame(network | columns))
+    return pd.concat(tables, ignore_index=True)
+
+
+def robust_accuracy_table(rows: pd.DataFrame, norm: str) -> pd.DataFrame:
+    budgets = np.array(list(BUDGETS[norm].values())) * (1 + 1e-5)  # 4/255 in float32 is a little over 4/255
+    return pd.DataFrame(
+        network | dict(zip(BUDGETS[norm], 1 - share_within(group["distance"], budgets), strict=True))
+        for network, group in networks(untargeted(rows))
+    )
