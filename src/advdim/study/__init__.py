@@ -1,0 +1,1 @@
+"""Settings, the job plan, the run folder and execution."""

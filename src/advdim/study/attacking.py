@@ -1,0 +1,285 @@
+"""Attack jobs. A large attack is cut into shards of images, and each is stored as it finishes."""
+
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from advdim import storage
+from advdim.attacks.api import STEP_GRID, best_step, chunk_size
+from advdim.attacks.attacker import NAMED, Attacker, resolve_method
+from advdim.attacks.constraints import Constraints
+from advdim.attacks.pgd import PGD
+from advdim.data.collection import Photo
+from advdim.models.contract import Model
+from advdim.study.jobs import Job, job_folder
+from advdim.study.rows import Recipe, attack_batch
+from advdim.study.run import replace_outputs, write_rows
+from advdim.study.settings import Attacking
+
+MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
+GALLERY = 3
+TUNING_IMAGES = 48
+Reader = Callable[[Sequence[Photo]], tuple[np.ndarray, dict[str, str]]]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A network at one resolution, and the way to its images."""
+
+    model: str
+    regime: str
+    resolution: int
+    key: str  # of the network and of how its images are made
+    load: Callable[[], Model]
+    read: Reader  # the readable photos as uint8, and why the others are not
+    probe: Photo  # the same for every shard, so that the order of jobs cannot change a result
+    outputs: dict[str, int]  # of each label
+    device: torch.device
+    needs: tuple[Job, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {self.regime}, {self.resolution} px"
+
+    def labels(self, photos: Sequence[Photo]) -> np.ndarray | None:
+        return (
+            np.array([self.outputs[p.label or ""] for p in photos], dtype=np.int64) if self.outputs else None
+        )
+
+
+class Workbench:
+    """Holds the one network that is ready for attack, since consecutive shards share it."""
+
+    def __init__(self) -> None:
+        self._ready: tuple[tuple[str, int], Attacker] | None = None
+
+    def attacker(self, subject: Subject, attacks: int) -> Attacker:
+        if self._ready is None or self._ready[0] != (subject.key, attacks):
+            self._ready = None
+            probe = torch.from_numpy(subject.read([subject.probe])[0]).to(subject.device) / 255
+            self._ready = (subject.key, attacks), Attacker(subject.load(), probe, attacks=attacks)
+        return self._ready[1]
+
+
+def recipe_of(settings: Attacking, *, targets: Sequence[int] = ()) -> Recipe:
+    step = settings.step if isinstance(settings.step, float) else PGD.step
+    method = PGD(step=step) if settings.method == "pgd" else NAMED[settings.method]
+    if settings.queries:
+        method = replace(method, queries=settings.queries)  # type: ignore[type-var]
+    constraints = Constraints(settings.norm)
+    resolve_method(method, constraints)
+    return Recipe(
+        method,
+        settings.effort,
+        constraints,
+        targets=tuple(targets),
+        pgd=PGD(step=step) if settings.compare_pgd else None,
+        eight_bit=settings.eight_bit or settings.save_examples,
+        seed=settings.seed,
+    )
+
+
+def choose_targets(wanted: str | int | None, classes: int, seed: int) -> list[int]:
+    count = 0 if wanted is None else MOST_TARGETS if isinstance(wanted, str) else wanted
+    return sorted(np.random.default_rng(seed).permutation(classes)[:count].tolist())
+
+
+def tuning_job(bench: Workbench, work: Path, subject: Subject, photos: Sequence[Photo], seed: int) -> Job:
+    """Choose PGD's step on validation `photos`, as the paper does for untargeted attacks."""
+    photos = photos[:TUNING_IMAGES]
+
+    def tune(folder: Path) -> dict[str, Any]:
+        pixels, skipped = subject.read(photos)
+        labels, outcomes = subject.labels([p for p in photos if p.name not in skipped]), {}
+        for step in STEP_GRID:
+            recipe = Recipe(PGD(step=step), prediction_change=False, seed=seed)
+            mse = attack_batch(bench.attacker(subject, len(photos)), pixels, labels, recipe).rows["mse"]
+            outcomes[step] = torch.tensor(mse[mse > 0].to_numpy())
+        return {"step": best_step(outcomes) if len(outcomes[PGD.step]) else PGD.step}
+
+    folder = job_folder(work, "tune", subject.key, [(p.digest, p.label) for p in photos], seed)
+    return Job(
+        f"Tune PGD: {subject.title}",
+        folder,
+        tune,
+        subject.needs,
+        400 * len(photos),
+        (subject.model, subject.resolution),
+    )
+
+
+def attack_jobs(
+    bench: Workbench,
+    work: Path,
+    subject: Subject,
+    photos: Sequence[Photo],
+    recipe: Recipe,
+    *,
+    purpose: str = "Attack",
+    variant: object = None,
+    constraints: Callable[[], Constraints] | None = None,
+    tuning: Job | None = None,
+    save: bool = False,
+    oracle: Callable[..., Any] | None = None,
+) -> list[Job]:
+    """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
+    per_image = recipe.untargeted + len(recipe.targets)
+    queue = chunk_size(3 * subject.resolution**2, subject.device)
+    size = max(1, min(queue, 64 if subject.device.type == "cpu" else 8192) // per_image)
+    needs = (*subject.needs, *filter(None, [tuning]))
+
+    def job(start: int) -> Job:
+        shard = photos[start : start + size]
+
+        def run(folder: Path) -> dict[str, Any]:
+            pixels, skipped = subject.read(shard)
+            kept = [photo for photo in shard if photo.name not in skipped]
+            if not kept:
+                return {"skipped": skipped}
+            actual = replace(recipe, constraints=constraints()) if constraints else recipe
+            if tuning:
+                tuned = PGD(step=tuning.notes["step"])
+                actual = replace(actual, pgd=tuned) if recipe.pgd else replace(actual, method=tuned)
+
+            def path(image: int, target: int | None) -> Path:
+                return folder / "examples" / example_name(kept[image].name, subject, target)
+
+            attacker = bench.attacker(subject, len(photos) * per_image)
+            outcome = attack_batch(
+                attacker,
+                pixels,
+                subject.labels(kept),
+                actual,
+                keep_examples=GALLERY * (start == 0),
+                save_as=path if save else None,
+                oracle=oracle,
+            )
+            names = np.array([photo.name for photo in kept])
+            about = {
+                "model": subject.model,
+                "regime": subject.regime,
+                "resolution": subject.resolution,
+                "dimension": pixels[0].size,
+            }
+            rows = outcome.rows
+            rows = pd.concat(
+                [
+                    pd.DataFrame({"file": names[rows["image"].to_numpy(int)], **about}),
+                    rows.drop(columns="image"),
+                ],
+                axis=1,
+            )
+            if len(rows):
+                write_rows(folder / "rows.parquet", rows)
+            if outcome.examples:
+                shown = list(outcome.examples)
+                after = attacker.logits(
+                    torch.from_numpy(np.stack(list(outcome.examples.values()))).to(subject.device)
+                )
+                changes = [outcome.examples[i] - pixels[i] / np.float32(255) for i in shown]
+                peaks = [float(np.abs(change).max()) or 1.0 for change in changes]
+                gallery = {
+                    "file": names[shown],
+                    "original": [pixels[i].tobytes() for i in shown],
+                    "change": [
+                        (c * 127 / p).round().astype(np.int8).tobytes()
+                        for c, p in zip(changes, peaks, strict=True)
+                    ],
+                    "peak": peaks,
+                    "fooled_as": after.argmax(1).cpu().numpy(),
+                }
+                write_rows(folder / "gallery.parquet", pd.DataFrame(gallery | about))
+            precision = {"precision": attacker.fast.precision} if recipe.method == "auto" else {}
+            return outcome.notes | precision | {"skipped": skipped}
+
+        identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
+        parts = (
+            subject.key,
+            subject.title,
+            identity,
+            start == 0,
+            repr(recipe),
+            variant,
+            save,
+            tuning and tuning.key,
+        )
+        steps = 150 if isinstance(recipe.method, PGD) else getattr(recipe.method, "queries", 30) / 2
+        steps = steps * (1 + recipe.eight_bit) * (4 if subject.regime == "jpeg" else 1) + 150 * bool(
+            recipe.pgd
+        )
+        cost = len(shard) * steps * (recipe.untargeted + 2.5 * len(recipe.targets))
+        name = f"{purpose}: {subject.title}, images {start + 1}-{start + len(shard)}"
+        return Job(
+            name, job_folder(work, "attack", *parts), run, needs, cost, (subject.model, subject.resolution)
+        )
+
+    return [job(start) for start in range(0, len(photos), size)]
+
+
+def example_name(file: str, subject: Subject, target: int | None) -> str:
+    """One flat, safe name. The digest keeps a/b.jpg and a_b.png apart."""
+    stem = re.sub(r"[^\w-]+", "_", f"{subject.model}-{subject.regime}")[-40:]
+    photo = re.sub(r"[^\w-]+", "_", Path(file).stem)[:40]
+    goal = "" if target is None else f"-to{target}"
+    return f"{stem}-{subject.resolution}px-{photo}-{storage.key_of(file, subject.model)[:8]}{goal}.png"
+
+
+def gather(jobs: Sequence[Job], name: str = "rows") -> pd.DataFrame:
+    """The rows of `jobs`, or none at all if any of them failed: half a network's rows would mislead."""
+    paths = [job.folder / f"{name}.parquet" for job in jobs] if all(job.done for job in jobs) else []
+    return stacked([pd.read_parquet(path) for path in paths if path.exists()])
+
+
+def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    full = [table for table in tables if len(table)]
+    return pd.concat(full, ignore_index=True) if full else pd.DataFrame()
+
+
+def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
+    notes = [job.notes for job in jobs if job.done]
+    findings: Counter[str] = sum((Counter(note.get("findings", {})) for note in notes), Counter())
+    totals = {
+        key: sum(note.get(key, 0) for note in notes) for key in ("spot_checked", "spot_queries", "seconds")
+    }
+    precision = next((note["precision"] for note in notes if "precision" in note), "float32")
+    about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
+    return about | totals | {"findings": dict(findings), "search_precision": precision}
+
+
+def publish(source: Path, destination: Path) -> Path:
+    """Show a finished file under a readable name, at no cost in space where the file system has links."""
+    with storage.atomic(destination) as scratch:
+        try:
+            os.link(source, scratch)
+        except OSError:
+            shutil.copyfile(source, scratch)
+    return destination
+
+
+def publish_examples(
+    folder: Path, subjects: Sequence[Subject], jobs: Sequence[Job], rows: pd.DataFrame
+) -> pd.DataFrame:
+    """Gather the saved examples under `examples/`, and name each in its row."""
+    files = [path for job in jobs if job.done for path in (job.folder / "examples").glob("*.png")]
+    replace_outputs(folder, "examples", [publish(path, folder / "examples" / path.name) for path in files])
+    if not files or not len(rows):
+        return rows
+    saved, by_title = {path.name for path in files}, {(s.model, s.regime, s.resolution): s for s in subjects}
+    names = [
+        example_name(
+            r["file"],
+            by_title[r["model"], r["regime"], r["resolution"]],
+            None if pd.isna(r["target"]) else r["target"],
+        )
+        for r in rows.to_dict("records")
+    ]
+    return rows.assign(example=[f"examples/{name}" if name in saved else None for name in names])

@@ -1,0 +1,246 @@
+"""What a run does, validated once, whether it comes from a TOML file, the command line or Python."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from advdim.errors import InputError, choose, suggestion
+from advdim.limits import check_resolution
+from advdim.storage import read_text
+
+T = TypeVar("T", bound=BaseModel)
+REGIMES = ("standard", "adversarial", "jpeg", "denoise")
+METHODS = ("auto", "pgd", "simba", "square", "hopskipjump")
+FAMILIES = ("random", "pixels", "patch", "dct", "upsampled", "eigen", "mask", "basis")
+
+
+def _items(value: Any) -> Any:
+    """A list may be typed as "64, 128", or as one bare value."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.replace(";", ",").split(",") if item.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+def _one_of(what: str, *names: str) -> Any:
+    return AfterValidator(lambda given: choose(what, given, names))
+
+
+def _lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Listed = BeforeValidator(_items)
+Distinct = AfterValidator(lambda items: list(dict.fromkeys(items)))
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Resolutions = Annotated[
+    list[Annotated[int, AfterValidator(check_resolution)]],
+    Listed,
+    Field(min_length=1),
+    AfterValidator(lambda r: sorted(set(r))),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        values = {}
+        for key, value in given.items():
+            name = key.strip().lower().replace("-", "_")
+            if name not in cls.model_fields:
+                raise InputError(f"Unknown setting {key!r}. {suggestion(name, cls.model_fields)}")
+            if name in values:
+                raise InputError(f"The setting {name!r} is given twice.")
+            values[name] = value
+        return values
+
+
+class Common(Section):
+    images: str
+    out: str | None = None
+    resolutions: Resolutions | None = None
+    fit: Annotated[str, _one_of("fit", "squash", "crop")] = "squash"
+    device: str = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paths_as_text(cls, given: Any) -> Any:
+        return (
+            {k: str(v) if isinstance(v, Path) else v for k, v in given.items()}
+            if isinstance(given, dict)
+            else given
+        )
+
+
+class Attacking(Common):
+    limit: Count | None = None  # images attacked
+    targets: Annotated[Literal["all"] | Count | None, BeforeValidator(_lowered)] = None
+    method: Annotated[str, _one_of("method", *METHODS)] = "auto"
+    norm: Annotated[str, _one_of("norm", "l2", "linf", "l1", "l0")] = "l2"
+    effort: Annotated[str, _one_of("effort", "quick", "default", "thorough")] = "default"
+    step: Annotated[Positive | Literal["tune"] | None, BeforeValidator(_lowered)] = None  # of PGD
+    queries: Count | None = None  # of a black-box attack
+    compare_pgd: bool = False
+    eight_bit: bool = False
+    save_examples: bool = False
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.step and self.method != "pgd" and not self.compare_pgd:
+            raise InputError("step is PGD's: use it with method pgd or with compare_pgd.")
+        if self.queries and self.method in ("auto", "pgd"):
+            raise InputError("queries is the budget of simba, square and hopskipjump.")
+        if self.effort != "default" and self.method != "auto":
+            raise InputError("effort applies to method auto only.")
+        if self.compare_pgd and (self.method == "pgd" or self.norm != "l2"):
+            raise InputError("compare_pgd runs PGD beside another method, in the L2 norm.")
+        return self
+
+
+class OfModel(Attacking):
+    model: str
+    weights: str | None = None
+    classes: Annotated[list[str], Listed] | None = None  # the model's, in order; or a file of them
+    split: Annotated[str, _one_of("split", "train", "validation", "test", "all")] | None = None
+    allow_chance: bool = False
+
+
+class Denoiser(Section):
+    """Sizes left out follow the device: the published 17 x 64 on a GPU, and 8 x 32 on a CPU."""
+
+    weights: str | None = None
+    depth: Annotated[int, Field(ge=3)] | None = None
+    width: Count | None = None
+    steps: Count | None = None
+    noise: Positive = 25.0
+
+
+Quality = Annotated[int, Field(ge=1, le=100)]
+
+
+class MeasureSettings(OfModel):
+    eight_bit: bool = True
+    defense: Annotated[str, _one_of("defense", "jpeg", "denoise")] | None = None
+    jpeg_quality: Quality = 75
+    denoiser: Denoiser = Denoiser()
+    fail_under: Positive | None = None
+    oracle: str | None = None
+
+
+class SubspaceSettings(OfModel):
+    limit: Count | None = 64
+    families: Annotated[list[Annotated[str, _one_of("subspace", *FAMILIES)]], Listed, Distinct] | None = None
+    k: Annotated[list[Count], Listed, Distinct] | None = None
+    draws: Count = 3
+    mask: str | None = None
+    basis: str | None = None
+    surrogate: str | None = None
+    unbounded: bool = False
+    budget: Positive | None = None  # an L2 radius
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.9
+    delta: Annotated[float, Field(gt=0, lt=1)] = 0.05
+
+
+class Selecting(Common):
+    """Which photos make a data set."""
+
+    preset: Annotated[str, _one_of("preset", "food30", "vegseed", "resynthdb")] | None = None
+    classes: Annotated[list[str], Listed] | None = None
+    per_class: Count | None = None
+    download: bool = False
+
+
+class Adversarial(Section):
+    recipe: Annotated[str, _one_of("recipe", "fast", "paper")] = "fast"
+    reach: Positive | None = None  # an MSE
+
+    @model_validator(mode="after")
+    def _reach_applies(self) -> Self:
+        if self.reach and self.recipe == "paper":
+            raise InputError(
+                "The paper's recipe fixes its own reach. Remove reach, or use the recipe 'fast'."
+            )
+        return self
+
+
+class StudySettings(Attacking, Selecting):
+    backbones: Annotated[list[str], Listed, Field(min_length=1), Distinct] = ["mobilenet"]
+    regimes: Annotated[
+        list[Annotated[str, _one_of("regime", *REGIMES)]], Listed, Field(min_length=1), Distinct
+    ] = ["standard"]
+    epochs: Count | None = None
+    learning_rate: Positive | None = None
+    targeted_networks: Annotated[str, _one_of("choice of networks", "all", "most_robust")] = "all"
+    adversarial: Adversarial = Adversarial()
+    jpeg_quality: Quality = 75
+    denoiser: Denoiser = Denoiser()
+    localize: bool = True
+    explain: bool = False
+    synthetic: bool = False  # the report then says so
+
+
+class LocalizeSettings(Selecting):
+    method: Annotated[str, _one_of("method", "conformal", "pca-box")] = "conformal"
+    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    samples: Count = 30_000
+    whole_samples: Count = 35_000
+    subsamples: Annotated[int, Field(ge=0)] = 10
+
+
+def validated(kind: type[T], values: dict[str, Any]) -> T:
+    """Settings from `values`, where None means the default."""
+    try:
+        return kind.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if cause := problem.get("ctx", {}).get("error"):
+            raise InputError(str(cause)) from error
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str) and part.isidentifier())
+        if problem["type"] == "missing":
+            raise InputError(f"The setting {name!r} is missing.") from error
+        expected = " or ".join(
+            dict.fromkeys(
+                e["msg"].removeprefix("Input should be ")
+                for e in error.errors()
+                if e["loc"][:1] == problem["loc"][:1]
+            )
+        )
+        raise InputError(f"{name}: expected {expected}, got {problem['input']!r}.") from error
+
+
+def study_settings(source: str | Path, options: dict[str, Any]) -> StudySettings:
+    """`source` is the images, or a TOML file whose paths count from its own folder. `options` win over it."""
+    path, options = Path(source), {key: value for key, value in options.items() if value is not None}
+    if path.suffix.lower() != ".toml":
+        return validated(StudySettings, {"images": str(source)} | options)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    try:
+        saved = validated(StudySettings, tomllib.loads(read_text(path))).model_dump(exclude_unset=True)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and paths use /."
+        ) from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    for section, key in ((saved, "images"), (saved, "out"), (saved.get("denoiser", {}), "weights")):
+        if key in section and not section[key].startswith("hf:"):
+            section[key] = str(path.parent / Path(section[key]).expanduser())
+    merged = {k: saved.get(k, {}) | v if isinstance(v, dict) else v for k, v in options.items()}
+    return validated(StudySettings, saved | merged)

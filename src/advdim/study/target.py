@@ -1,0 +1,191 @@
+"""A user's own model and photos, made ready for `measure` and `subspace`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import bdtrc
+
+from advdim import devices, storage
+from advdim.attacks.attacker import Attacker
+from advdim.data.class_names import imagenet, map_classes
+from advdim.data.collection import Collection, Photo, conflicts, sample
+from advdim.data.decoding import decode_all, inspected
+from advdim.data.listing import list_images
+from advdim.errors import InputError
+from advdim.models.contract import Classifier, Model
+from advdim.models.loading import as_classifier, load_model
+from advdim.study.attacking import Subject
+from advdim.study.settings import OfModel
+
+CHECKED = 48  # images on which accuracy is checked before any attack
+
+
+@dataclass(frozen=True)
+class Target:
+    settings: OfModel
+    model: Classifier
+    device: torch.device
+    collection: Collection  # inspected
+    photos: list[Photo]  # those to attack
+    spare: list[Photo]  # others, to fit or tune on
+    split: str | None
+    resolutions: list[int]
+    outputs: dict[str, int]
+    mapping_rule: str | None
+    class_names: list[str]
+
+    def read(self, photos: Sequence[Photo], resolution: int) -> tuple[np.ndarray, dict[str, str]]:
+        pixels, skipped = decode_all(photos, resolution, self.settings.fit)
+        if self.model.channels == 1:
+            pixels = np.tensordot([0.299, 0.587, 0.114], pixels, (0, 1))[:, None].round().astype(np.uint8)
+        return pixels, skipped
+
+    def subject(self, resolution: int, model: Model | None = None, regime: str = "standard") -> Subject:
+        model = model or self.model
+        probe = self.readable(resolution)
+        pixels = self.read([probe], resolution)[0]
+        key = storage.key_of(
+            fingerprint(model, pixels, self.device), resolution, self.settings.fit, self.device.type
+        )
+        return Subject(
+            self.settings.model,
+            regime,
+            resolution,
+            key,
+            lambda: model,
+            lambda photos: self.read(photos, resolution),
+            probe,
+            self.outputs,
+            self.device,
+        )
+
+    def readable(self, resolution: int) -> Photo:
+        reasons: dict[str, str] = {}
+        for photo in self.photos:
+            reasons |= self.read([photo], resolution)[1]
+            if photo.name not in reasons:
+                return photo
+        raise InputError(
+            f"None of the images can be read. {self.photos[0].name}: {reasons[self.photos[0].name]}"
+        )
+
+    def describe(self, skipped: dict[str, str]) -> dict[str, Any]:
+        """The summary's account of the data."""
+        used = [photo for photo in self.photos if photo.name not in skipped]
+        return {
+            "source": self.settings.images,
+            "fingerprint": self.collection.fingerprint,
+            "images": len(used),
+            "split": self.split,
+            "labelled": bool(self.outputs),
+            "classes": self.class_names,
+            "class_mapping": self.outputs,
+            "mapping_rule": self.mapping_rule,
+            "skipped": self.collection.skipped | skipped,
+            "conflicts": conflicts(used, [photo.digest for photo in used]),
+            "upsampled": {r: sum(photo.side < r for photo in used) for r in self.resolutions},
+        }
+
+
+def fingerprint(model: Model, pixels: np.ndarray, device: torch.device) -> str:
+    """Of the weights, and of the outputs: those also reveal a change in the model's code."""
+    images = torch.from_numpy(pixels).to(device) / 255
+    with devices.seeded(0, device):
+        images = torch.cat([images, torch.rand_like(images)])
+    attacker = Attacker(model, images, attacks=1)
+    with attacker.holding(0), devices.true_float32():
+        outputs = [attacker.reference(image[None]) for image in images]
+    state = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
+    tensors = [
+        t.detach().cpu().contiguous().flatten() for t in (*state, *outputs) if isinstance(t, torch.Tensor)
+    ]
+    return storage.key_of(
+        [storage.digest_of_bytes(t.view(torch.uint8).numpy().tobytes()) for t in tensors],
+        attacker.diagnosis.findings,
+    )
+
+
+def prepare(settings: OfModel, model: Model | None, *, spare: int = 0) -> Target:
+    """`spare` asks for that many other photos; without enough, up to half of all are set aside."""
+    everything, device = list_images(settings.images), devices.resolve(settings.device)
+    splits = {photo.split for photo in everything.photos} - {None}
+    split = settings.split or next((name for name in ("test", "validation") if name in splits), None)
+    if split not in (None, "all", *splits):
+        raise InputError(f"{settings.images} has no {split} split.")
+    inside = [photo for photo in everything.photos if split in (None, "all", photo.split)]
+    outside = [photo for photo in everything.photos if split not in (None, "all", photo.split)]
+    ordered = sample(inside, None, settings.seed)
+    count = min(
+        settings.limit or len(ordered), len(ordered) - min(max(0, spare - len(outside)), len(ordered) // 2)
+    )
+    others = (sample(outside, None, settings.seed) + ordered[count:][::-1])[:spare]
+    collection = inspected(replace(everything, photos=ordered[:count] + others))
+    spared = {photo.name for photo in others}
+    photos = [photo for photo in collection.photos if photo.name not in spared]
+    if not photos:
+        raise InputError(
+            f"None of the images can be read. {ordered[0].name}: {collection.skipped[ordered[0].name]}"
+        )
+    tested = {photo.digest for photo in photos}
+    others = [photo for photo in collection.photos if photo.name in spared and photo.digest not in tested]
+
+    classifier = as_classifier(
+        load_model(settings.model, weights=settings.weights) if model is None else model
+    )
+    native = classifier.resolution or min(224, sorted(photo.side for photo in photos)[len(photos) // 2])
+    resolutions = settings.resolutions or [native]
+    target = Target(
+        settings, classifier, device, collection, photos, others, split, resolutions, {}, None, []
+    )
+
+    probe = target.read([target.readable(resolutions[-1])], resolutions[-1])[0]
+    classes = Attacker(classifier, torch.from_numpy(probe).to(device) / 255, attacks=1).diagnosis.classes
+    names = _given_names(settings.classes) or classifier.classes
+    if names and len(names) != classes:
+        raise InputError(f"{len(names)} class names were given, and the model has {classes} outputs.")
+    mapping, rule = map_classes(everything.classes, classes, names) if everything.classes else ({}, None)
+    shown = list(names or (imagenet()[1] if rule == "ImageNet-1k WordNet ids" else map(str, range(classes))))
+    if not names:
+        for label, index in mapping.items():
+            shown[index] = label
+    target = replace(target, outputs=mapping, mapping_rule=rule, class_names=shown)
+    if mapping and not settings.allow_chance:
+        _refuse_chance(target)
+    return target
+
+
+def _given_names(classes: list[str] | None) -> list[str] | None:
+    if classes and len(classes) == 1:
+        if not Path(classes[0]).is_file():
+            raise InputError(
+                f"Expected class names separated by commas, or a file of them; got {classes[0]!r}."
+            )
+        return [line.strip() for line in storage.read_text(Path(classes[0])).splitlines() if line.strip()]
+    return classes
+
+
+def _refuse_chance(target: Target) -> None:
+    """A model may well fail at one resolution. Failing at all of them points to a mistake in the setup."""
+    best, chance = 0.0, 1 / len(target.class_names)
+    for resolution in reversed(target.resolutions):
+        pixels, skipped = target.read(target.photos[:CHECKED], resolution)
+        images = torch.from_numpy(pixels).to(target.device) / 255
+        labels = [target.outputs[p.label or ""] for p in target.photos[:CHECKED] if p.name not in skipped]
+        predictions = Attacker(target.model, images[:1], attacks=1).logits(images).argmax(1).cpu().numpy()
+        right = int((predictions == labels).sum())
+        best = max(best, right / len(labels))
+        unlikely = (
+            right > 2 and right > 2 * chance * len(labels) and bdtrc(right - 1, len(labels), chance) < 1e-3
+        )
+        if len(labels) < 10 or unlikely or best > chance + 0.15 * (1 - chance):
+            return
+    raise InputError(
+        f"Accuracy is {best:.0%}, near chance ({chance:.1%}). Likely causes: normalization (the model "
+        "must take "
+        f"pixels in [0,1]) or class order (taken from {target.mapping_rule}; see --classes). "
+        "Pass --allow-chance to go on."
+    )
