@@ -1,0 +1,7 @@
+from advdim.cli import options as o
+from advdim.cli.output import run_workflow
+
+
+def demo(out: o.Out = None, device: o.Device = None, seed: o.Seed = None, json: o.Json = False) -> None:
+    """Run a small study on synthetic images."""
+    run_workflow("run_demo", locals())

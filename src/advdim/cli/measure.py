@@ -1,0 +1,47 @@
+from typing import Annotated
+
+from typer import Option
+
+from advdim.cli import options as o
+from advdim.cli.output import run_workflow
+
+
+def measure(
+    model: o.Model,
+    images: o.Images,
+    out: o.Out = None,
+    resolutions: o.Resolutions = None,
+    limit: o.Limit = None,
+    targets: o.Targets = None,
+    fail_under: Annotated[
+        float | None,
+        Option(metavar="MSE", help="Exit with status 1 unless MSE90 is at least this at every resolution."),
+    ] = None,
+    weights: o.Weights = None,
+    classes: o.ModelClasses = None,
+    split: o.Split = None,
+    fit: o.Fit = None,
+    defense: Annotated[
+        str | None, Option(metavar="jpeg|denoise", help="Put a defense in front of the model.")
+    ] = None,
+    jpeg_quality: o.JpegQuality = None,
+    denoiser: o.Denoiser = None,
+    method: o.Method = None,
+    norm: o.Norm = None,
+    effort: o.Effort = None,
+    step: o.Step = None,
+    queries: o.Queries = None,
+    compare_pgd: o.ComparePgd = None,
+    eight_bit: o.EightBit = None,
+    save_examples: o.SaveExamples = None,
+    oracle: Annotated[
+        str | None,
+        Option(metavar="file.py:function", help="A labelling function, for the error-region risk."),
+    ] = None,
+    allow_chance: o.AllowChance = None,
+    device: o.Device = None,
+    seed: o.Seed = None,
+    json: o.Json = False,
+) -> None:
+    """Measure how small a change fools your model."""
+    run_workflow("measure", locals() | {"denoiser": denoiser and {"weights": denoiser}})

@@ -1,0 +1,1 @@
+"""Figures, tables and the page, all pure functions of a run's rows."""

@@ -1,0 +1,203 @@
+"""The sections that let a reader judge the figures: the checks, the data and the method."""
+
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from advdim.attacks.findings import FINDINGS
+from advdim.report.blocks import Plot, Section, Table
+from advdim.report.formats import fixed, text
+from advdim.report.pictures import ladder_figure
+from advdim.study.run import Run
+
+ATTACKS = {
+    "auto": "advdim's minimum-norm search, which gives each image the steps that it needs",
+    "pgd": "the early-stopped PGD of Malekzadeh Goradel et al. (2026): unit-gradient steps on "
+    "cross-entropy, at most 5,000",
+    "simba": "SimBA, which sees scores only",
+    "square": "Square, which sees scores only",
+    "hopskipjump": "HopSkipJump, which sees labels only",
+}
+
+
+def _plain_table(name: str, caption: str, records: list[dict[str, Any]], *, folded: bool = False) -> Table:
+    table = pd.DataFrame(records)
+    return Table(name, caption, table, {column.capitalize(): text(column) for column in table}, folded)
+
+
+def failures(run: Run) -> list[Section]:
+    records = [{"job": job, "reason": reason} for job, reason in run.summary.get("failures", {}).items()]
+    caption = "These jobs failed, and their results are missing below. The same command retries them."
+    return [Section("Failed jobs", [_plain_table("failures", caption, records)])] if records else []
+
+
+def checks(run: Run) -> Section:
+    networks = run.summary["networks"]
+    records = [
+        {
+            "network": f"{n['model']}, {n['regime']}, {n['resolution']} px",
+            "attacks": count,
+            "found": FINDINGS[name][0],
+            "done": FINDINGS[name][1],
+        }
+        for n in networks
+        for name, count in n["findings"].items()
+    ]
+    blocks: list[str | Table | Plot] = [
+        "Every distance is that of an example that fooled the model itself in float32, with a margin. "
+        "It is an "
+        "upper bound: a better attack can only lower it. An image that was not fooled has an infinite "
+        "distance "
+        "and stays in every count."
+    ]
+    checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
+    if checked:
+        beaten = any("spot_check" in n["findings"] for n in networks)
+        verdict = "It found smaller examples; see below." if beaten else "It found no smaller example."
+        blocks.append(
+            f"A gradient-free spot check spent {queries:,} queries on {checked} of the most "
+            f"robust-looking images. {verdict}"
+        )
+    if run.summary["settings"]["method"] != "auto":
+        blocks.append(
+            "The remedies for masked gradients belong to the method auto, and did not run. These "
+            "distances may be far above the least."
+        )
+    if records:
+        blocks.append(
+            _plain_table("diagnostics", "What the diagnostics found, and what was done about it.", records)
+        )
+    else:
+        blocks.append("No diagnostic fired.")
+    return Section("Checks", blocks)
+
+
+def data(run: Run) -> Section:
+    about, settings = run.summary["data"], run.summary["settings"]
+    source = (
+        "synthetic images, rendered by advdim"
+        if settings.get("synthetic")
+        else f"images from {about['source']}"
+    )
+    shape = "resized whole" if settings["fit"] == "squash" else "cropped to its central square and resized"
+    words = f"{about['images']:,} {source}" + (f", split {about['split']}" if about.get("split") else "")
+    kernel = "bicubically" if settings["method"] == "pca-box" else "bilinearly"
+    words += f". Each original was {shape}, {kernel} with antialiasing, and rounded to 8 bits."
+    if not about["labelled"] and "networks" in run.summary:
+        words += " They have no labels, so the model's own predictions were attacked."
+    for resolution, count in about.get("upsampled", {}).items():
+        words += f" {count} were smaller than {resolution} px and were enlarged." * bool(count)
+    blocks: list[str | Table | Plot] = [words]
+    if "counts" in about:
+        side = about["short_side"]
+        records = [
+            {"class": name} | counts | {"total": sum(counts.values())}
+            for name, counts in about["counts"].items()
+        ]
+        caption = (
+            f"{len(records)} classes, with one split for all resolutions. The originals' short side runs "
+            f"from {side['least']} to {side['most']} px."
+        )
+        blocks.append(_plain_table("dataset", caption, records, folded=len(records) > 12))
+    if "ladder" in run.tables:
+        blocks.append(
+            Plot(
+                "ladder", "The same photos at each resolution.", partial(ladder_figure, run.tables["ladder"])
+            )
+        )
+    if mapping := about.get("class_mapping"):
+        records = [
+            {"label": label, "output": index, "class": about["classes"][index]}
+            for label, index in mapping.items()
+        ]
+        blocks.append(
+            _plain_table(
+                "classes", f"Labels were mapped to outputs by {about['mapping_rule']}.", records, folded=True
+            )
+        )
+    if skipped := about["skipped"]:
+        records = [{"file": name, "reason": reason} for name, reason in skipped.items()]
+        blocks.append(
+            _plain_table(
+                "left_out", f"{len(records)} files were left out.", records, folded=len(records) > 10
+            )
+        )
+    if conflicts := about["conflicts"]:
+        caption = (
+            f"{len(conflicts)} sets of identical photos carry conflicting labels. Copies never straddle "
+            "two splits."
+        )
+        blocks.append(
+            _plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts])
+        )
+    return Section("Data", blocks)
+
+
+def method(run: Run) -> Section:
+    summary, settings = run.summary, run.summary["settings"]
+    networks = summary.get("networks", [])
+    blocks: list[str | Table | Plot] = []
+    if networks:
+        blocks.append(
+            f"The attack is {ATTACKS[settings['method']]}. Distortion is measured on pixels in [0,1], "
+            "before any "
+            "defense, resizing or normalization; MSE is the squared L2 distance over the dimension n. "
+            "The interval "
+            "of an MSE90 is a pair of order statistics, exact for any distribution."
+        )
+    regimes = {network["regime"] for network in networks}
+    if "jpeg" in regimes:
+        blocks.append(
+            f"JPEG is the real codec at quality {settings['jpeg_quality']} with 4:2:0 chroma. Gradients "
+            "pass through a differentiable stand-in."
+        )
+    if denoiser := summary.get("denoiser"):
+        origin = "trained on the run's own images" if denoiser["trained_here"] else "with the given weights"
+        blocks.append(
+            f"The denoiser is a DnCNN of {denoiser['depth']} layers and {denoiser['width']} channels, "
+            f"{origin}. On held-out "
+            f"images with noise of {denoiser['noise']:g}/255 it raises PSNR from "
+            f"{denoiser['psnr_noisy']:.1f} to "
+            f"{denoiser['psnr_denoised']:.1f} dB, a gain of {denoiser['gain']:.1f} dB."
+        )
+    if any(network["model"] == "clip" for network in networks):
+        blocks.append(
+            "CLIP resizes every image to 224 px with antialiasing, so its encoder's dimension never "
+            "changes. Read its exponent apart from the others."
+        )
+    if steps := [
+        f"{n['pgd_step']:g} ({n['model']}, {n['regime']}, {n['resolution']} px)"
+        for n in networks
+        if "pgd_step" in n
+    ]:
+        blocks.append(
+            f"PGD's untargeted step was tuned on other images than those reported: {'; '.join(steps)}."
+        )
+    if trained := [{"reach_mse": None} | n | n["training"] for n in networks if "training" in n]:
+        table = pd.DataFrame(trained)[
+            ["model", "regime", "resolution", "epochs", "best_epoch", "reach_mse", "seconds", "checkpoint"]
+        ]
+        columns = {
+            "Model": text("model"),
+            "Regime": text("regime"),
+            "px": text("resolution"),
+            "Epochs": text("epochs"),
+            "Kept": text("best_epoch"),
+        }
+        columns |= {
+            "Reach, MSE": fixed("reach_mse", ".2e"),
+            "Seconds": fixed("seconds", ".0f"),
+            "Checkpoint": text("checkpoint"),
+        }
+        caption = (
+            "Training: AdamW with a class-weighted loss, keeping the best epoch on validation images. "
+            "Reach is the largest change that adversarial training made."
+        )
+        blocks.append(Table("training", caption, table, columns, folded=True))
+    facts = {key: value for key, value in settings.items() if value is not None} | summary["versions"]
+    facts |= {"ran on": summary["device"], "data fingerprint": summary["data"]["fingerprint"]}
+    records = [{"setting": key, "value": str(value)} for key, value in facts.items()]
+    return Section(
+        "Method", [*blocks, _plain_table("settings", "Settings and versions.", records, folded=True)]
+    )

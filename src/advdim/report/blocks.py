@@ -1,0 +1,46 @@
+"""What a report is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+Cell = Callable[[dict[str, Any]], str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`data` goes to CSV as it is. The page and LaTeX show `columns`: a heading and a formatter for each."""
+
+    name: str
+    caption: str
+    data: pd.DataFrame
+    columns: dict[str, Cell]
+    folded: bool = False  # on the page it opens on a click
+
+    def cells(self, most: int | None = None) -> list[list[str]]:
+        return [[cell(row) for cell in self.columns.values()] for row in self.data[:most].to_dict("records")]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    draw: Callable[[], Figure]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[str | Table | Plot]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    answer: str
+    sections: list[Section]
+    results: dict[str, Any] = field(default_factory=dict)  # joins summary.json
+    terminal: Table | None = None

@@ -1,0 +1,107 @@
+"""Numbers as people read them, and tables as CSV and LaTeX."""
+
+import math
+import re
+from collections.abc import Callable
+
+import pandas as pd
+
+from advdim.bounds.quantile import show
+from advdim.report.blocks import Cell, Table
+from advdim.storage import as_csv_text
+
+BEST = "★"
+LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "\n": " ",
+    BEST: r"$\star$",
+    "λ": r"$\lambda$",
+    "∞": r"$\infty$",
+} | {sign: "\\" + sign for sign in "&%$#_{}"}
+
+
+def number(value: float, spec: str = ".3g") -> str:
+    if pd.isna(value):
+        return "n/a"
+    return ("∞" if value > 0 else "-∞") if math.isinf(value) else format(value, spec)
+
+
+def text(column: str) -> Cell:
+    return lambda row: str(row[column])
+
+
+def fixed(column: str, spec: str = ".3g") -> Cell:
+    return lambda row: number(row[column], spec)
+
+
+def percent(column: str) -> Cell:
+    return fixed(column, ".1%")
+
+
+def distance(column: str) -> Cell:
+    return lambda row: show(row[column])
+
+
+def interval(column: str, spec: str = ".2e", value: Callable[[float], str] | None = None) -> Cell:
+    """A value with the interval in its `_low` and `_high` columns."""
+
+    def cell(row: dict) -> str:
+        shown = value(row[column]) if value else number(row[column], spec)
+        if not math.isfinite(row[column]):
+            return shown
+        if row[f"{column}_low"] == -math.inf and row[f"{column}_high"] == math.inf:
+            return f"{shown} (no interval)"
+        return f"{shown} ({number(row[f'{column}_low'], spec)} to {number(row[f'{column}_high'], spec)})"
+
+    return cell
+
+
+def distance_interval(column: str) -> Cell:
+    return interval(column, value=show)
+
+
+def network_columns(table: pd.DataFrame) -> dict[str, Cell]:
+    """Model and regime only where they vary, and the resolution where there is one."""
+    varied = {name.title(): text(name) for name in ("model", "regime") if table[name].nunique() > 1}
+    return varied | ({"px": text("resolution")} if "resolution" in table else {})
+
+
+def to_csv(table: Table) -> str:
+    data = table.data.copy()
+    for name in data.select_dtypes(exclude=["number", "bool"]):
+        data[name] = data[name].map(lambda value: as_csv_text(value) if isinstance(value, str) else value)
+    return data.to_csv(index=False, lineterminator="\n")
+
+
+def escape_latex(words: str) -> str:
+    return re.sub("|".join(map(re.escape, LATEX)), lambda match: LATEX[match[0]], words)
+
+
+def to_latex(table: Table, most: int) -> str:
+    """A booktabs table."""
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(map(escape_latex, cells)) + r" \\"
+
+    return "\n".join(
+        [
+            r"\begin{table*}",
+            r"\centering\small",
+            rf"\caption{{{escape_latex(table.caption)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
+            r"\toprule",
+            line(list(table.columns)),
+            r"\midrule",
+            *map(line, table.cells(most)),
+            r"\bottomrule",
+            r"\end{tabular}",
+            "\\end{table*}\n",
+        ]
+    )

@@ -1,0 +1,66 @@
+"""Figures made of images: the gallery of examples and the ladder."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from advdim.analysis.curves import NETWORK, untargeted
+from advdim.report import style
+
+ROWS = 6
+
+
+def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
+    axes.imshow(pixels.transpose(1, 2, 0).clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="none")
+    axes.set_title(title, fontsize=8)
+    axes.set_axis_off()
+
+
+def _image(content: bytes, dtype: type, resolution: int) -> np.ndarray:
+    return np.frombuffer(content, dtype).reshape(-1, resolution, resolution).astype(np.float32)
+
+
+def gallery_figure(gallery: pd.DataFrame, rows: pd.DataFrame, names: Sequence[str]) -> Figure:
+    gallery = gallery.merge(untargeted(rows)[[*NETWORK, "file", "prediction", "mse"]])
+    shown = (
+        gallery.groupby("resolution").head(max(1, ROWS // gallery["resolution"].nunique())).to_dict("records")
+    )
+    figure, axes = style.panels(3 * len(shown), columns=3, height=2.35)
+    for place, row in enumerate(shown):
+        original, change = (
+            _image(row["original"], np.uint8, row["resolution"]) / 255,
+            _image(row["change"], np.int8, row["resolution"]) / 127,
+        )
+        gain = 0.5 / max(float(np.quantile(np.abs(change), 0.995)), 0.05)
+        left, middle, right = axes[3 * place : 3 * place + 3]
+        _show(
+            left,
+            original,
+            f"{style.literal(row['file'], 30)}, {row['resolution']} "
+            f"px\n{style.literal(names[row['prediction']].split(',')[0], 30)}",
+        )
+        _show(
+            middle,
+            0.5 + gain * change,
+            f"Change, amplified {gain / row['peak']:,.0f} times\nMSE {row['mse']:.1e}",
+        )
+        _show(
+            right,
+            original + row["peak"] * change,
+            f"Adversarial\n{style.literal(names[row['fooled_as']].split(',')[0], 30)}",
+        )
+    return figure
+
+
+def ladder_figure(ladder: pd.DataFrame) -> Figure:
+    columns = ladder["label"].nunique()
+    figure, axes = style.panels(len(ladder), columns=columns, height=min(2.4, 7.2 / columns + 0.2))
+    for panel, row in zip(
+        axes, ladder.sort_values("resolution", kind="stable").to_dict("records"), strict=True
+    ):
+        title = f"{style.literal(row['label'], 14)}, {row['resolution']} px"
+        _show(panel, _image(row["pixels"], np.uint8, row["resolution"]) / 255, title)
+    return figure

@@ -1,0 +1,63 @@
+"""The report of `measure` and of `study`."""
+
+from functools import partial
+
+import pandas as pd
+
+from advdim.analysis import curves
+from advdim.analysis.scaling import scaling_table
+from advdim.analysis.targeted import pools
+from advdim.report import account, explanation, localization, targeted, untargeted
+from advdim.report.blocks import Plot, Report, Section
+from advdim.report.pictures import gallery_figure
+from advdim.study.run import Run
+
+
+def report(run: Run) -> Report:
+    summary, settings = run.summary, run.summary["settings"]
+    title = "Robustness against resolution" + ", on synthetic images" * bool(settings.get("synthetic"))
+    closing = [account.data(run), account.method(run)]
+    if "samples" not in run.tables:
+        return Report(
+            title, "No network was measured, because its jobs failed.", account.failures(run) + closing
+        )
+
+    rows, names = run.samples, summary["data"]["classes"]
+    table, scaling = curves.network_table(rows), scaling_table(rows)
+    chosen = summary.get("most_robust") or curves.most_robust(rows)
+    picks = pd.DataFrame([(*name, int(r)) for r, name in chosen.items()], columns=curves.NETWORK).sort_values(
+        "resolution"
+    )
+    table["most_robust"] = table.set_index(curves.NETWORK).index.isin(picks.set_index(curves.NETWORK).index)
+    best, leaders = picks.merge(rows), picks.merge(table)
+
+    answer = untargeted.answer(leaders, scaling, settings["norm"], len(table) > len(leaders))
+    if gate := summary.get("gate"):
+        answer += f" The release gate {'passed' if gate['passed'] else 'failed'}: {gate['reason']}."
+    results = {"results": table.to_dict("records"), "scaling": scaling.to_dict("records")}
+    sections = account.failures(run)
+    sections += untargeted.sections(
+        curves.untargeted(rows), curves.untargeted(best), table, scaling, settings["norm"]
+    )
+    if len(pools(rows)):
+        section, overhead = targeted.section(rows, best, names)
+        sections.append(section)
+        results["overhead"] = overhead.to_dict("records")
+    if "controls" in run.tables:
+        section, controls = explanation.section(run)
+        sections.append(section)
+        results["controls"] = controls.to_dict("records")
+    if "separation" in run.tables:
+        sections.append(localization.study_section(run, curves.untargeted(best), leaders))
+    if "gallery" in run.tables:
+        caption = (
+            "The first correctly classified images of the sample, with the smallest change found for each."
+        )
+        sections.append(
+            Section(
+                "Examples",
+                [Plot("gallery", caption, partial(gallery_figure, run.tables["gallery"], rows, names))],
+            )
+        )
+    terminal = untargeted.main_table(table, settings["norm"], short=True)
+    return Report(title, answer, [*sections, account.checks(run), *closing], results, terminal)

@@ -1,0 +1,204 @@
+"""The report's section on targeted attacks."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+
+from advdim.analysis import curves, targeted
+from advdim.bounds.quantile import show
+from advdim.report import style
+from advdim.report.blocks import Plot, Section, Table
+from advdim.report.formats import distance, distance_interval, fixed, interval, network_columns, percent, text
+
+LABELLED = 12  # classes up to which a legend or the cells of a heat map are written out
+
+
+def bundle_figure(best: pd.DataFrame, names: Sequence[str]) -> Figure:
+    groups, targets = list(curves.networks(best)), sorted(best["target"].dropna().unique())
+    figure, axes = style.panels(len(groups), height=2.7, sharey=True)
+    grid, lines = style.log_grid(targeted.pools(best)["mse"]), {}
+    shades = colormaps["turbo"](np.linspace(0, 1, len(targets)))
+    for panel, (network, rows) in zip(axes, groups, strict=True):
+        for target, share in targeted.target_curves(rows, grid).items():
+            place = targets.index(target)
+            shade = style.color(place) if len(targets) <= len(style.PALETTE) else shades[place]
+            (lines[target],) = panel.plot(grid, share, color=shade, linewidth=1, drawstyle="steps-post")
+        style.rate_axes(panel, grid, "MSE", "Success toward the target", curves.RATE)
+        panel.set_title(f"{network['resolution']} px")
+    if len(targets) <= LABELLED:
+        figure.legend(
+            lines.values(), [style.literal(names[t], 20) for t in lines], loc="outside lower center", ncols=5
+        )
+    return figure
+
+
+def case_figure(best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> Figure:
+    figure, (axes,) = style.panels()
+    grid, groups = style.log_grid(targeted.pools(best)["mse"]), list(curves.networks(best))
+    crossing = overhead[overhead["case"] == case].set_index(curves.NETWORK)["t"]
+    for (network, rows), shade in zip(groups, style.ramp(len(groups)), strict=True):
+        shares = np.array(list(targeted.target_curves(rows, grid).values()))
+        label = f"{network['resolution']} px: MSE90 {show(crossing[tuple(network.values())])}"
+        axes.plot(
+            grid,
+            shares.mean(0) if case == "average" else shares.min(0),
+            color=shade,
+            label=label,
+            drawstyle="steps-post",
+        )
+    style.rate_axes(axes, grid, "MSE", f"Targeted success, {case} case", curves.RATE)
+    figure.legend(loc="outside upper center", ncols=2)
+    return figure
+
+
+def heat_figure(pairs: pd.DataFrame, names: Sequence[str]) -> Figure:
+    figure, axes = style.panels(2, height=3.5)
+    counts = pairs.pivot(index="source", columns="target", values="count")
+    for panel, column in zip(axes, ("mse90", "asr"), strict=True):
+        cells = pairs.pivot(index="source", columns="target", values=column).to_numpy(float)
+        known = cells[np.isfinite(cells) & (cells > 0)]
+        scale = (
+            LogNorm(*((known.min(), known.max() * 1.001) if len(known) else (1e-8, 1)))
+            if column == "mse90"
+            else Normalize(0, 1)
+        )
+        image = panel.imshow(
+            np.ma.masked_invalid(cells), norm=scale, cmap="viridis", aspect="auto", interpolation="nearest"
+        )
+        figure.colorbar(image, shrink=0.8)
+        title = "MSE90" if column == "mse90" else f"Success at MSE {pairs['budget'].iloc[0]:.1e}"
+        panel.set(title=title, xlabel="Target", ylabel="Source")
+        panel.grid(False)
+        for setter, classes, turn in (
+            (panel.set_xticks, counts.columns, 90),
+            (panel.set_yticks, counts.index, 0),
+        ):
+            shown = range(0, len(classes), math.ceil(len(classes) / 30))
+            setter(
+                shown,
+                [style.literal(names[classes[i]], 14) for i in shown],
+                rotation=turn,
+                fontsize=8 if len(classes) <= LABELLED else 5,
+            )
+        for (row, place), count in (
+            np.ndenumerate(counts.to_numpy(float)) if max(counts.shape) <= LABELLED else ()
+        ):
+            if count > 0:
+                value = cells[row, place]
+                dark = np.isfinite(value) and scale(value) < 0.55
+                panel.text(
+                    place,
+                    row,
+                    f"{count:.0f}",
+                    ha="center",
+                    va="center",
+                    fontsize=7,
+                    color="white" if dark else "black",
+                )
+    return figure
+
+
+def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tuple[Section, pd.DataFrame]:
+    """`best` holds the rows of the most robust networks. Also returns the overhead table."""
+    overhead = targeted.overhead_table(rows)
+    average = overhead[overhead["case"] == "average"].set_index(curves.NETWORK)["t"]
+    per_target, per_pair, risks = [], [], []
+    for network, group in curves.networks(rows):
+        if (budget := average.get(tuple(network.values()))) is None:
+            continue
+        budget = budget if math.isfinite(budget) else float(style.log_grid(group["mse"])[-1])
+        about = network | {"budget": budget}
+        per_target.append(targeted.target_table(group, budget).assign(**about))
+        per_pair.append(targeted.pair_table(group, budget).assign(**about))
+        risks.append(about | {"risk": per_target[-1]["risk"].mean()})
+    targets, pairs = (pd.concat(parts, ignore_index=True) for parts in (per_target, per_pair))
+    targets["target_name"] = [names[i] for i in targets["target"]]
+    pairs = pairs.assign(
+        source_name=[names[i] for i in pairs["source"]], target_name=[names[i] for i in pairs["target"]]
+    )
+
+    best = best.merge(average.index.to_frame(index=False))
+    lead = network_columns(overhead)
+    cases = {
+        "Case": text("case"),
+        "U": distance_interval("u"),
+        "T": distance_interval("t"),
+        "T - U": interval("gap"),
+        "T / U": interval("ratio", ".2f"),
+    }
+    blocks: list[str | Table | Plot] = [
+        Table(
+            "overhead",
+            "Untargeted (U) and targeted (T) MSE90, with 95% bootstrap intervals paired by image. The "
+            "average case is where the mean of the targets' curves reaches 90%; the worst case is the "
+            "hardest target, which small pools make look harder than it is.",
+            overhead,
+            lead | cases,
+        ),
+    ]
+    if len(best):
+        blocks += [
+            Plot(
+                "targets",
+                "Success toward each target, among images neither labelled nor predicted as it.",
+                partial(bundle_figure, best, names),
+            ),
+            Plot(
+                "targets_average",
+                "The mean of the targets' curves.",
+                partial(case_figure, best, overhead, "average"),
+            ),
+            Plot(
+                "targets_worst",
+                "The lowest of the targets' curves at each MSE.",
+                partial(case_figure, best, overhead, "worst"),
+            ),
+        ]
+    for network, own in curves.networks(pairs.merge(best[curves.NETWORK].drop_duplicates())):
+        caption = (
+            f"Source by target at {network['resolution']} px. Numbers count the images in a cell; a blank "
+            "cell has none, or did not reach 90%."
+        )
+        blocks.append(Plot(f"pairs_{network['resolution']}", caption, partial(heat_figure, own, names)))
+    at = {"At MSE": fixed("budget", ".2e")}
+    blocks += [
+        Table(
+            "targeted_risk",
+            "Targeted risk, averaged over sources and targets with equal weight.",
+            pd.DataFrame(risks),
+            lead | at | {"Risk": percent("risk")},
+            folded=True,
+        ),
+        Table(
+            "targets",
+            "Each target's pool, MSE90, success and risk.",
+            targets,
+            lead
+            | {"Target": text("target_name"), "Pool": text("pool"), "MSE90": distance_interval("mse90")}
+            | at
+            | {"ASR": percent("asr"), "Risk": percent("risk")},
+            folded=True,
+        ),
+        Table(
+            "pairs",
+            "Each source and target. The risk also counts images already predicted as the target.",
+            pairs,
+            lead
+            | {
+                "Source": text("source_name"),
+                "Target": text("target_name"),
+                "Pool": text("count"),
+                "MSE90": distance("mse90"),
+            }
+            | at
+            | {"ASR": percent("asr"), "Risk": percent("risk")},
+            folded=True,
+        ),
+    ]
+    return Section("Targeted attacks", blocks), overhead

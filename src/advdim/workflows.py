@@ -1,0 +1,152 @@
+"""Each command as a function: check the input, do the work in a run folder, and write the report.
+
+Their options are those of the command line, with underscores.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from advdim.errors import InputError
+from advdim.report.build import write_report
+from advdim.report.comparison import compare_runs
+from advdim.study import settings as schema
+from advdim.study.run import Run, check_free, claimed, default_folder, open_run, write_run
+
+# PyTorch is imported inside the functions that need it, so that rebuilding a report does not wait for it.
+
+
+def _named(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A model given as an object, or None; and options that name it."""
+    if isinstance(model, str | Path):
+        return None, options | {"model": str(model)}
+    if not callable(model):
+        raise InputError(f"Expected a model or its name, got {type(model).__name__}.")
+    return model, options | {"model": getattr(model, "__name__", type(model).__name__)}
+
+
+def _folder(kind: str, out: str | None, *names: str) -> Path:
+    folder = Path(out).expanduser() if out else default_folder(kind, *names)
+    check_free(folder, kind)
+    return folder
+
+
+def measure(
+    model: Any, images: str | Path, *, oracle: str | Callable[..., Any] | None = None, **options: Any
+) -> Run:
+    """Attack `model`, a name or an object, on `images` at each resolution.
+
+    `oracle` is a labelling function from images to classes, which the error-region risk needs.
+    """
+    function = oracle if callable(oracle) else None
+    model, options = _named(model, options | {"images": images, "oracle": None if function else oracle})
+    settings = schema.validated(schema.MeasureSettings, options)
+    folder = _folder("measure", settings.out, settings.model, settings.weights or "", settings.images)
+
+    from advdim.study.measure import measure_into
+    from advdim.study.target import prepare
+
+    target = prepare(settings, model, spare=48 * (settings.step == "tune"))
+    with claimed(folder, "measure") as work:
+        return write_report(measure_into(folder, work, settings, target, function))
+
+
+def run_study(source: str | Path, **options: Any) -> Run:
+    """Train and attack networks at each resolution. `source` is the images, or a TOML file of settings."""
+    settings = schema.study_settings(source, options)
+    folder = _folder("study", settings.out, str(source).removesuffix(".toml"))
+
+    from advdim import devices
+    from advdim.data.ladder import build_ladder
+    from advdim.study import dataset, study
+    from advdim.study.plan import Plan
+
+    settings = study.checked(settings)
+    collection, resolutions = dataset.selected(settings, settings.resolutions)
+    study.check_plan(settings, collection, resolutions)
+    with claimed(folder, "study") as work:
+        ladder = build_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
+        return write_report(
+            study.study_into(folder, Plan(settings, ladder, work, devices.resolve(settings.device)))
+        )
+
+
+def plan_study(source: str | Path, **options: Any) -> pd.DataFrame:
+    """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
+    settings = schema.study_settings(source, options)
+    folder = _folder("study", settings.out, str(source).removesuffix(".toml"))
+
+    from advdim import devices
+    from advdim.data.ladder import foreseen_ladder
+    from advdim.study import dataset, study
+    from advdim.study.estimate import estimate
+    from advdim.study.plan import Plan
+
+    settings = study.checked(settings)
+    collection, resolutions = dataset.selected(settings, settings.resolutions)
+    study.check_plan(settings, collection, resolutions)
+    ladder = foreseen_ladder(
+        collection, resolutions, folder / "work" / "ladder", fit=settings.fit, seed=settings.seed
+    )
+    plan = Plan(settings, ladder, folder / "work", devices.resolve(settings.device))
+    return estimate(study.all_jobs(plan), plan.device)
+
+
+def run_demo(out: str | None = None, **options: Any) -> Run:
+    """A study of synthetic shapes that the package renders itself."""
+    from advdim import storage
+    from advdim.data import synthetic
+
+    folder = _folder("study", out or "runs/demo")
+    images = storage.cache_folder() / f"synthetic-shapes-{storage.digest_of(Path(synthetic.__file__))[:8]}"
+    synthetic.render_set(images, per_class=140, seed=0)
+    return run_study(
+        images, **{"out": folder, "resolutions": [64, 128, 256], "epochs": 4, "synthetic": True} | options
+    )
+
+
+def run_subspace(model: Any, images: str | Path, **options: Any) -> Run:
+    """Attack `model` inside subspaces of several sizes, and hold the results against the theory."""
+    model, options = _named(model, options | {"images": images})
+    settings = schema.validated(schema.SubspaceSettings, options)
+    folder = _folder("subspace", settings.out, settings.model, settings.weights or "", settings.images)
+
+    from advdim.study import subspace
+    from advdim.study.target import prepare
+
+    target = prepare(settings, model, spare=subspace.FITTING_IMAGES)
+    rungs = subspace.rungs_of(settings, target)
+    with claimed(folder, "subspace") as work:
+        return write_report(subspace.subspace_into(folder, work, settings, target, rungs))
+
+
+def run_localize(images: str | Path, **options: Any) -> Run:
+    """Estimate how localized and how separated the classes of `images` are, at each resolution."""
+    settings = schema.validated(schema.LocalizeSettings, options | {"images": images})
+    folder = _folder("localize", settings.out, settings.images)
+
+    from advdim.study import localizing
+
+    collection, resolutions = localizing.checked(settings)
+    with claimed(folder, "localize") as work:
+        return write_report(localizing.localize_into(folder, work, settings, collection, resolutions))
+
+
+def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
+    """Rebuild one run's report from its rows, or compare several runs with the first, image by image."""
+    runs = [open_run(folder) for folder in folders]
+    if len(runs) > 1:
+        folder = _folder("comparison", (out and str(out)) or None, *map(str, folders))
+        summary, tables = compare_runs(runs)
+    elif out and Path(out).resolve() != runs[0].folder.resolve():
+        summary, tables = runs[0].summary, runs[0].tables
+        folder = _folder(summary["kind"], str(out))
+        if (folder / "summary.json").exists():
+            raise InputError(f"{folder} already holds a run. Choose another folder with --out.")
+    else:
+        with claimed(runs[0].folder, runs[0].summary["kind"], finished=True):
+            return write_report(open_run(runs[0].folder))
+    with claimed(folder, summary["kind"]):
+        return write_report(write_run(folder, summary["kind"], summary, tables))
