@@ -39,8 +39,11 @@ def measure(
     """Attack `model`, a name or an object, on `images` at each resolution.
 
     `oracle` is a labelling function from images to classes, which the error-region risk needs.
+    `method` may be whatever `advdim.attack` takes.
     """
     function = oracle if callable(oracle) else None
+    method = None if isinstance(options.get("method"), str) else options.pop("method", None)
+    options |= {"method": schema.OUTSIDE} if method else {}
     model, options = _named(model, options | {"images": images, "oracle": None if function else oracle})
     settings = schema.validated(schema.MeasureSettings, options)
     folder = _folder("measure", settings.out, settings.model, settings.weights or "", settings.images)
@@ -50,7 +53,7 @@ def measure(
 
     target = prepare(settings, model, spare=48 * (settings.step == "tune"))
     with claimed(folder, "measure") as work:
-        return write_report(measure_into(folder, work, settings, target, function))
+        return write_report(measure_into(folder, work, settings, target, function, method))
 
 
 def run_study(source: str | Path, **options: Any) -> Run:

@@ -128,7 +128,7 @@ def attack(
 
 
 def best_step(outcomes: dict[float, Tensor], rate: float = 0.99) -> float:
-    """Of the steps that fool `rate` of the images, the one with the lowest MSE90; else the most successful."""
+    """The step with the lowest MSE90 that fools `rate` of the images; else the most successful."""
 
     def cost(step: float) -> tuple[float, float, float]:
         mse = outcomes[step].double().sort().values

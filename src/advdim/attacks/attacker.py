@@ -18,7 +18,7 @@ from advdim.attacks.engine import Rule
 from advdim.attacks.goal import linearize, margin
 from advdim.attacks.hopskipjump import Hopping, HopSkipJump
 from advdim.attacks.interception import averaged
-from advdim.attacks.judge import Judge
+from advdim.attacks.judge import AFFINE_MARGIN, DEEP_MARGIN, Judge
 from advdim.attacks.ledger import Ledger
 from advdim.attacks.pgd import PGD, Descent
 from advdim.attacks.rowwise import State, size
@@ -38,6 +38,7 @@ NAMED: dict[str, Method] = {
     "hopskipjump": HopSkipJump(),
 }
 TRIM_QUERIES = 8
+PROBE_SEED = 0x5EED_D1A6  # not a seed that people use, or the probe's noise could be their own first image
 
 
 def resolve_method(method: Method, constraints: Constraints) -> Method:
@@ -81,13 +82,14 @@ class Attacker:
         self.device, self.probe, self.attacks = probe.device, probe, attacks
         with torch.inference_mode(False):
             self.model = in_float32(model, self.device)
-        with self.holding(0), devices.true_float32():
+        with self.holding(PROBE_SEED), devices.true_float32():
             self.diagnosis = diagnose(self.model, probe)
         self.reference = self.diagnosis.wrap(self.model)
         self.engine = engine_for(self.diagnosis, probe[0])
         self.engine.slots = batch_size or self.engine.slots
         self.random = "random" in self.diagnosis.findings
-        self.judge = Judge(self.reference, self.engine, self.diagnosis.jitter, self.random)
+        share = AFFINE_MARGIN if self.diagnosis.affine else DEEP_MARGIN
+        self.judge = Judge(self.reference, self.engine, share, self.diagnosis.jitter, self.random)
 
     @contextmanager
     def holding(self, seed: int) -> Iterator[None]:

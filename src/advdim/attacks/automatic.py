@@ -7,6 +7,7 @@ from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.acceleration import Accelerated
+from advdim.attacks.coupled import Coupled
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.engine import Engine, Rule
 from advdim.attacks.geometry import Stairs
@@ -14,14 +15,13 @@ from advdim.attacks.hopskipjump import Hopping
 from advdim.attacks.interception import averaged
 from advdim.attacks.ledger import Ledger
 from advdim.attacks.rowwise import State, scaled, unit
-from advdim.attacks.search import EFFORTS, Effort, Search, geometry_for
+from advdim.attacks.search import Effort, Search, geometry_for
 from advdim.attacks.square import Squares
 from advdim.attacks.starts import from_other_classes
 from advdim.models.contract import Logits
 
-AFFINE = Effort(
-    20, 400, 100, exhaustive=True
-)  # a linear model's passes are cheap and its optimum is within reach
+# A linear model's passes are cheap, and its optimum is within reach.
+AFFINE = Effort(40, 1500, 100, tolerance=1e-4, exhaustive=True)
 PLAUSIBLE = (0.25, 25.0)  # distance found over distance predicted by the first gradient, on ordinary networks
 SEARCH_DRAWS = 8
 FREE_QUERIES = 10_000
@@ -67,13 +67,16 @@ class Automatic:
         if self._spot_check(ledger, rows):
             ledger.findings["spot_check"] = len(rows)
             self._remedies(ledger, rows[~suspect])
-            self._gradient_free(ledger, rows)
+            if self._spot_check(ledger, rows):
+                self._gradient_free(ledger, rows)
 
     def _rule(self, ledger: Ledger) -> Search:
         constraints, stairs = ledger.constraints, self.diagnosis.stairs
         geometry = geometry_for(constraints)
         if stairs and constraints.norm == "l2" and not (constraints.quantize or constraints.subspace):
             geometry = Stairs(constraints, *stairs)
+        if isinstance(geometry, Coupled) and self.diagnosis.affine:
+            geometry = replace(geometry, iterations=120)
         if "random" in self.diagnosis.findings:
             return Search(geometry, replace(self.effort, steps=self.effort.steps + 60), keep_from=0.9)
         return Search(geometry, AFFINE if self.diagnosis.affine else self.effort)
@@ -124,7 +127,7 @@ class Automatic:
         if constraints.subspace:  # a small subspace often holds no example at all, so one restart must do
             self._search(ledger, rows, replace(rule, effort=replace(rule.effort, forget=0.6)), origin=noise())
             return
-        long = replace(EFFORTS["thorough"], rivals=2)
+        long = Effort(30 / rule.geometry.patience, 220 / rule.geometry.patience, rivals=2)
         bold = replace(rule, effort=replace(long, forget=0.6))
         self._search(ledger, rows, replace(bold, blur=1.0), origin=noise())
         self._search(ledger, rows, bold, origin=noise())

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from advdim.attacks.constraints import LEAK
 from advdim.attacks.geometry import Geometry, Move, limited
-from advdim.attacks.rowwise import TINY, State, dot, per_image, pick, scaled, size, take
+from advdim.attacks.rowwise import TINY, State, dot, per_image, scaled, size, take
 
-ROUGH, EXACT = 4, 400  # iterations for a step of the search, and for one that may become the answer
-PUSH_LIMIT = 50  # times the free step; it keeps the program feasible where the box leaves little room
+ROUGH, EXACT = 8, 600  # iterations for a step of the search, and for one that may become the answer
+PUSH_LIMIT = 300  # times the free step; it keeps the program feasible where the box leaves little room
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class Coupled(Geometry):
     """Find the point nearest to the shrunk perturbation that lies in the subspace, in the box and on the
     linearized boundary. The box's multipliers live in `memory`, so each step starts from the last one's.
     """
+
+    iterations: int = ROUGH
+
+    def start(self, x: Tensor) -> State:
+        return super().start(x) | {"stuck": x.new_zeros(len(x)), "normal": torch.zeros_like(x)}
 
     def settled(self, state: State) -> Tensor:
         delta = state["delta"]
@@ -45,13 +50,18 @@ class Coupled(Geometry):
             "limit": PUSH_LIMIT * (toward.abs() + (move.forget + 0.01) * radius),
             "low": state["low"],
             "high": state["high"],
-            "budget": torch.where(move.forget > 0, ROUGH, EXACT),
+            "budget": torch.where(move.forget > 0, self.iterations, EXACT),
         }
         new, multipliers = self._solve(program, state["memory"])
+        # The box alone turns the perturbation off the gradient, so a steady gradient counts as straight too.
+        askew = 1 - (along / radius.clamp_min(TINY)).clamp(0, 1) ** 2
+        stuck = dot(normal, new) - program["level"] > 0.9 * toward.abs() + 1e-3 * radius
         return {
             "delta": new,
             "memory": multipliers,
-            "bend": 1 - (along / radius.clamp_min(TINY)).clamp(0, 1) ** 2,
+            "stuck": stuck.float(),
+            "normal": normal,
+            "bend": (4 * (1 - dot(normal, state["normal"]))).clamp(0, 1).minimum(askew),
         }
 
     def _primal(self, program: State, multipliers: Tensor) -> Tensor:
@@ -62,35 +72,45 @@ class Coupled(Geometry):
         return point - scaled(program["normal"], push)
 
     def _solve(self, program: State, multipliers: Tensor) -> tuple[Tensor, Tensor]:
-        """Projected ascent on the dual, with Barzilai-Borwein step lengths. Solved rows drop out."""
+        """Accelerated ascent on the dual, with restarts, and steps as long as its curvature allows.
+
+        The primal point is affine in the multipliers, so an iteration costs one projection. Solved rows drop out.
+        """
         answer, kept = self._primal(program, multipliers), multipliers.clone()
         if not self.constraints.box:
             return answer, kept
+        zero = torch.zeros_like(program["level"])
         work = program | {
             "row": torch.arange(len(answer), device=answer.device),
+            "rate": zero + 1,
+            "run": zero,
+        }
+        work |= {
             "point": answer.clone(),
             "multipliers": multipliers,
-            "rate": torch.ones_like(program["level"]),
+            "ahead": multipliers,
+            "point_ahead": answer.clone(),
         }
         for iteration in range(EXACT):
-            point, old, rate = work["point"], work["multipliers"], per_image(work["rate"], answer)
-            residual = size(point - (point + old).clamp(work["low"], work["high"]))
+            point = work["point"]
+            residual = size(point - (point + work["multipliers"]).clamp_(work["low"], work["high"]))
             going = (residual > LEAK / 4 * size(point)) & (iteration < work["budget"])
             if not going.any():
                 break
-            pushed = point + old / rate
-            new = (pushed - pushed.clamp(work["low"], work["high"])) * rate
-            work |= {"change": new - old, "multipliers": new}
-            if not going.all():
-                work = take(work, going)
-            point = self._primal(work, work["multipliers"])
-            response = work["point"] - point
-            curve = dot(work["change"], response).clamp_min(TINY)
-            long, short = (
-                dot(work["change"], work["change"]) / curve,
-                curve / dot(response, response).clamp_min(TINY),
-            )
-            ceiling = 100 * self.constraints.subspace.dimension / self.constraints.subspace.k  # type: ignore[union-attr]
-            work |= {"point": point, "rate": pick(short > long / 2, long, short).clamp(1, ceiling)}
-            answer[work["row"]], kept[work["row"]] = point, work["multipliers"]
+            work = work if going.all() else take(work, going)
+            pushed = work["point_ahead"] + scaled(work["ahead"], 1 / work["rate"])
+            new = scaled(pushed - pushed.clamp(work["low"], work["high"]), work["rate"])
+            point, step, change = self._primal(work, new), new - work["ahead"], new - work["multipliers"]
+            curve = dot(step, work["point_ahead"] - point) / dot(step, step).clamp_min(TINY)
+            rate = torch.where(curve * work["rate"] > 1, (0.8 / curve).clamp_min(1), 1.05 * work["rate"])
+            run = (work["run"] + 1) * (dot(step, change) >= 0)
+            work |= {
+                "ahead": new + scaled(change, run / (run + 3)),
+                "point_ahead": point + scaled(point - work["point"], run / (run + 3)),
+                "multipliers": new,
+                "point": point,
+                "rate": rate.clamp(max=1e4),
+                "run": run,
+            }
+            answer[work["row"]], kept[work["row"]] = point, new
         return answer, kept

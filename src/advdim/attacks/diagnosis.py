@@ -80,6 +80,8 @@ def diagnose(model: Model, images: Tensor) -> Diagnosis:
         and float(size(gradient[:1] - gradient[1:])) < slack
         and float((dot(gradient[:1], probe[1:] - probe[:1]) - gap[1] + gap[0]).abs()) < slack + 1e-5 * scale
     )
+    if affine:  # a long sum loses digits even where its total is small
+        jitter = max(jitter, 1e-8 * float(size(gradient * probe).max()) * (4 + probe[0].numel() ** 0.5 / 8))
     return Diagnosis(wrap, surrogate, tuple(findings), alone.shape[1], jitter, affine, stairs, kept)
 
 

@@ -25,6 +25,7 @@ FINDINGS = {
     ),
     "spot_check": (
         "A gradient-free spot check beat the gradient search.",
-        "The images of its batch got every remedy, the gradient-free search included.",
+        "The images of its batch got the remedies for a poor fit, and a gradient-free search if it "
+        "won again.",
     ),
 }

@@ -13,13 +13,15 @@ from advdim.attacks.rowwise import State, bisect, scaled, take
 from advdim.models.contract import Logits
 
 DRAWS, SHARE = 256, 0.6  # a random model is fooled if this share of draws is; three deviations above half
-MARGIN = 1e-5  # of the largest logit: some ten times what float32 kernels differ by between devices
+# Margins as a share of the largest logit, several times what float32 kernels differ by.
+DEEP_MARGIN, AFFINE_MARGIN = 1e-5, 5e-7
 
 
 @dataclass(frozen=True)
 class Judge:
     model: Logits
     engine: Engine
+    share: float  # of the largest logit
     jitter: float
     random: bool
 
@@ -37,7 +39,7 @@ class Judge:
 
     def safety(self, logits: Tensor) -> Tensor:
         """The margin that a search aims past. Half of it must remain at verification."""
-        return 2 * (MARGIN * logits.nan_to_num(0, 0, 0).abs().amax(1).clamp_min(0.1) + 4 * self.jitter)
+        return 2 * (self.share * logits.nan_to_num(0, 0, 0).abs().amax(1).clamp_min(0.5) + 3 * self.jitter)
 
     def fooled(self, images: Tensor, problem: State) -> Tensor:
         if not len(images):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from advdim.attacks import rivals
 from advdim.attacks.constraints import Constraints
 from advdim.attacks.coupled import Coupled
 from advdim.attacks.engine import keep_best
@@ -22,9 +23,7 @@ from advdim.attacks.rowwise import TINY, State, dot, scaled, size
 from advdim.models.contract import Logits
 
 DUALS = {"l2": "l2", "linf": "l1", "l1": "linf", "l0": "linf"}
-LANDINGS = 24  # Newton steps after which a round gives up
-TOLERANCE = 2e-3
-HOPELESS = 1.5  # a rival this far past the limit speaks for the ones behind it too
+LANDINGS = 24  # Newton steps after which a round gives up; sooner if the box leaves it no room
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Effort:
     bent_steps: float  # further steps where it bends fully
     rivals: int  # classes to look at after the first round
     forget: float = 0.3  # share of the perturbation given up in a first step, where the model bends fully
+    tolerance: float = 2e-3  # how far past the boundary a round may end, as a share of the clean margin
     exhaustive: bool = False  # for a linear model, where the linearized distance is a true lower bound
 
 
@@ -64,109 +64,108 @@ class Search:
     blur: float = 0.0  # take gradients at noisy points, with noise of this share of the perturbation
 
     def start(self, problem: State) -> State:
-        x, label = problem["x"], problem["label"]
+        x = problem["x"]
         zero = x.new_zeros(len(x))
-        state = self.geometry.start(x) | {
+        state = self.geometry.start(x) | rivals.start(problem, self.effort.rivals)
+        state |= {
             "delta": torch.zeros_like(x),
             "progress": zero + self.begin,
             "bend": zero + 0.5,
             "landings": zero,
-            "rival": torch.full_like(label, -1),
-            "rivals_left": (problem["sign"] > 0) * min(self.effort.rivals, problem["logits"].shape[1] - 2),
-            "seen": torch.zeros_like(problem["logits"], dtype=torch.bool).scatter(1, label[:, None], True),
-            "looking": zero > 0,
-            "age": zero,
-            "doubt": zero,
-            "bias": zero + 1,
             "gap": margin(problem["logits"], problem).clamp_min(0) + problem["safety"],
         }
         return state | (self.geometry.resume(state, problem["origin"]) if "origin" in problem else {})
 
     def step(self, model: Logits, state: State) -> State:
-        constraints, delta = self.geometry.constraints, state["delta"]
+        norm, delta = self.geometry.constraints.norm, state["delta"]
         logits, gradient_of = self._linearized(model, state)
-        excess = margin(logits, state) + state["safety"]
-        distance = size(delta, constraints.norm)
+        excess, distance = margin(logits, state) + state["safety"], size(delta, norm)
         fooled = (excess < 0) & (state["progress"] >= self.keep_from) & self.geometry.settled(state)
         new = keep_best(state, delta, distance, fooled)
 
         # A landing ends once it is just over the boundary, or can no longer beat the best.
         landing = state["progress"] >= 1
-        close = fooled & ((excess > -TOLERANCE * state["gap"]) | (state["landings"] >= 2))
-        beaten = ~fooled & (distance * (1 + TOLERANCE / 2) >= new["distance"])
-        ended = state["looking"] | (landing & (close | beaten | (state["landings"] >= LANDINGS)))
-        done = ended & ((state["rivals_left"] <= 0) | new["distance"].isinf())
-        new |= self._next_rival(state, logits, ended)
+        close = fooled & ((excess > -self.effort.tolerance * state["gap"]) | (state["landings"] >= 2))
+        beaten = ~fooled & (distance * (1 + self.effort.tolerance / 2) >= new["distance"])
+        ended = state["dropped"] | (landing & (close | beaten | (state["landings"] >= LANDINGS)))
 
-        progress = state["progress"].clamp(max=1)
-        temperature = (0.12 * state["gap"] * (1 - progress) ** 2).maximum(
-            excess.minimum(0.3 * state["gap"]) / 2
-        )
-        temperature = (
-            (temperature * torch.where(state["sign"] > 0, 0.4, 1.0)).maximum(state["safety"]).clamp_min(TINY)
-        )
-
-        def against_rival(z: Tensor) -> Tensor:
-            return split(z, state["label"])[0] - z.gather(1, new["rival"].clamp_min(0)[:, None])[:, 0]
-
-        chosen = new["rival"] >= 0
-        gradient = gradient_of(lambda z: against_rival(z).where(chosen, soft_margin(z, state, temperature)))
-        gradient = constraints.project(gradient)
-        excess = (against_rival(logits) + state["safety"]).where(chosen, excess)
-        slope = size(gradient, DUALS[constraints.norm])
-        predicted = (excess - dot(gradient, delta)) / slope.clamp_min(
-            TINY
-        )  # from the clean image, with no box
-        # That runs low where the model bends, and the way on from the current point runs high.
+        # The backward pass of a round's last step is spare, so it goes to the next rival.
+        new |= rivals.turn_to_next(state, logits, ended)
+        hopeless = new["distance"].isinf() & (not self.effort.exhaustive)
+        done = ended & ((new["rivals_left"] < 0) | hopeless)
+        gradient, excess = self._aim(state | new, logits, gradient_of, excess)
+        slope = size(gradient, DUALS[norm])
+        # Where the model bends, the linearized distance from the clean image runs low, and the way on from
+        # the current point runs high.
+        afresh = (excess - dot(gradient, delta)) / slope.clamp_min(TINY)
         onward = distance + excess / slope.clamp_min(TINY)
-        forecast = (
-            predicted if self.effort.exhaustive else ((predicted + onward) / 2).where(~ended, predicted)
-        )
-        new |= self._weigh_rival(state, new, forecast, distance, ended)
-        looking = new["looking"]
-        nearer = ended & ~looking
-        progress, landing = progress.where(~ended, 0.0), landing & ~ended
+        forecast = afresh.where(ended | self.effort.exhaustive, (afresh + onward) / 2)
+        new |= rivals.weigh(state | new, forecast, distance, ended, exhaustive=self.effort.exhaustive)
 
         first = state["steps"] == 0
-        fresh = (first | (state["age"] == 0)) & (distance == 0) & ~ended
-        move = self._schedule(state, gradient, excess, progress, landing, fresh)
-        moved = self.geometry.move(state, Move(gradient, *(values * ~looking for values in move[1:])))
-        # A new rival's round starts again from the clean image.
-        moved |= {
-            name: scaled(moved[name], ~nearer) for name in ("delta", "memory", "effect") if name in moved
-        }
+        fresh = (state["age"] == 0) & (distance == 0) & ~ended
+        progress, landing = state["progress"].clamp(max=1) * ~ended, landing & ~ended
+        amounts = self._schedule(state, excess, progress, landing, fresh)
+        moved = self.geometry.move(state, Move(gradient, *(amount * ~new["dropped"] for amount in amounts)))
+        going_on = ~ended | new["dropped"]  # a new round starts again from the clean image
+        moved |= {name: scaled(moved[name], going_on) for name in moved.keys() - {"bend"}}
 
         bend = torch.where(state["steps"] == 1, moved["bend"], (state["bend"] + moved["bend"]) / 2)
         bend = state["bend"].where(fresh | ended, bend)
+        stuck = moved.get("stuck", 0)
         length = self.geometry.patience * (self.effort.steps + self.effort.bent_steps * bend)
-        flat = (slope == 0) & ~ended
-        return (
-            new
-            | moved
-            | {
-                "progress": torch.where(landing, 1.0, progress + ~fresh / length),
-                "bend": bend,
-                "landings": (state["landings"] + 1) * landing,
-                "fit": predicted.where(first, state["fit"]),
-                "done": done | flat | (looking & (new["rivals_left"] <= 0)),
-            }
+        new |= moved | {
+            "progress": torch.where(landing, 1.0, progress + ~fresh / length + stuck / 8),
+            "bend": bend,
+            "landings": (state["landings"] + 1 + LANDINGS / 3 * stuck) * landing,
+            "fit": afresh.where(first, state["fit"]),
+            "done": done | ((slope == 0) & ~ended) | (new["dropped"] & (new["rivals_left"] <= 0)),
+        }
+        return new
+
+    def _aim(
+        self, state: State, logits: Tensor, gradient_of: Gradient, excess: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient and the excess margin against the round's rival, or else against all classes."""
+        gap, rival = state["gap"], state["rival"]
+        cooling = 0.12 * gap * (1 - state["progress"].clamp(max=1)) ** 2
+        temperature = cooling.maximum(excess.minimum(0.3 * gap) / 2) * torch.where(
+            state["sign"] > 0, 0.4, 1.0
         )
+        temperature = temperature.maximum(state["safety"])
+
+        def against_rival(z: Tensor) -> Tensor:
+            return split(z, state["label"])[0] - z.gather(1, rival.clamp_min(0)[:, None])[:, 0]
+
+        gradient = gradient_of(
+            lambda z: against_rival(z).where(rival >= 0, soft_margin(z, state, temperature))
+        )
+        excess = (against_rival(logits) + state["safety"]).where(rival >= 0, excess)
+        return self.geometry.constraints.project(gradient), excess
 
     def _schedule(
-        self, state: State, gradient: Tensor, excess: Tensor, progress: Tensor, landing: Tensor, fresh: Tensor
-    ) -> Move:
+        self, state: State, excess: Tensor, progress: Tensor, landing: Tensor, fresh: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A move's `wanted`, `forget` and `reach`."""
         gap, bend, tries, aimed = state["gap"], state["bend"], state["landings"], state["sign"] < 0
+        # The way to a target, or to a rival of a bent model, curves: its first step stops short.
+        share = torch.where(fresh & (aimed | (state["doubt"] > 0.1)), 0.4, 1.0)
         # Aiming past the boundary at first wakes units that a smaller change leaves asleep, and leads to
-        # better optima on robust networks. A target is far and the way to it curves, so it gets less of that.
+        # better optima on robust networks.
         beyond = (1.5 * bend).clamp(max=0.35) * (1 - progress) * (state["age"] > 1) * self.geometry.overshoot
-        searching = excess * torch.where(
-            fresh & (aimed | (state["doubt"] > 0.1)), 0.4, 1.0
-        ) + beyond * gap * torch.where(aimed, 0.5, 1.0)
-        over = excess + 2**tries * (0.2 * excess.clamp_min(0) + 3e-4 * gap)
+        searching = share * excess + beyond * gap * torch.where(aimed, 0.5, 1.0)
+        over = excess + 2**tries * (0.2 * excess.clamp_min(0) + 0.15 * self.effort.tolerance * gap)
         boldness = self.effort.forget + (0.8 - self.effort.forget) * (1 - bend)
-        forget = 0.03 + (boldness - 0.03) * ((1 - progress) / 0.7).clamp(max=1)
-        reach = torch.where(landing, 0.05 + 0.02 * tries, 0.25 - 0.2 * progress)
-        return Move(gradient, torch.where(landing, over, searching), forget * ~landing, reach)
+        fading = ((1 - progress) / 0.7).clamp(max=1)
+        forget = 0.03 + (boldness - 0.03) * fading
+        if (
+            self.effort.exhaustive
+        ):  # a target's optimum lies where rivals tie, and only tiny steps settle there
+            forget = forget.where(~aimed, 0.001 + boldness * fading**3)
+        reach = torch.where(
+            landing, 0.05 + 0.02 * tries + 0.01 * (tries - 4).clamp_min(0) ** 2, 0.25 - 0.2 * progress
+        )
+        return torch.where(landing, over, searching), forget * ~landing, reach
 
     def _linearized(self, model: Logits, state: State) -> tuple[Tensor, Gradient]:
         constraints, x, delta = self.geometry.constraints, state["x"], state["delta"]
@@ -177,39 +176,3 @@ class Search:
         _, one = linearize(model, constraints.point(x, delta + noise))
         _, other = linearize(model, constraints.point(x, delta - noise))
         return model(constraints.point(x, delta)), lambda objective: (one(objective) + other(objective)) / 2
-
-    def _weigh_rival(
-        self, state: State, new: State, predicted: Tensor, distance: Tensor, ended: Tensor
-    ) -> State:
-        """Drop a rival whose linearized distance shows that it cannot win.
-
-        The more the model bent in the first round, the more the rival gets the benefit of the doubt. That
-        benefit fades slowly: on robust networks the nearest class is often a slow starter.
-        """
-        age = (state["age"] + 1) * ~ended  # of the round
-        learning = (new["rival"] < 0) & (state["steps"] > 1) & (state["progress"] < 0.6)
-        doubt = torch.lerp(
-            state["doubt"], state["bend"].clamp(max=0.3), learning / (state["steps"] - 1).clamp_min(1)
-        )
-        bias = (predicted / distance.clamp_min(TINY)).clamp(0.01, 1).where(learning, state["bias"])
-        limit = new["distance"] * (1 - TOLERANCE / 2)
-        rivals_left = new["rivals_left"]
-        if not self.effort.exhaustive:
-            limit = limit * bias * (1 + doubt * torch.where(age < 2, 2.5, 1.8 - 2 * state["progress"]))
-            rivals_left = rivals_left * ~(ended & (predicted > HOPELESS * limit))
-        looking = (new["rival"] >= 0) & (predicted > limit) & (ended | (state["progress"] < 0.6))
-        return {"age": age, "doubt": doubt, "bias": bias, "looking": looking, "rivals_left": rivals_left}
-
-    @staticmethod
-    def _next_rival(state: State, logits: Tensor, ended: Tensor) -> State:
-        """Where a round has ended, turn to the unseen class that has closed most of its clean gap."""
-        own, others = split(logits, state["label"])
-        clean_own, _ = split(state["logits"], state["label"])
-        left = (own[:, None] - logits) / (clean_own[:, None] - state["logits"]).clamp_min(TINY)
-        seen = state["seen"] | (ended[:, None] & (others >= own[:, None]))
-        rival = left.masked_fill(seen, torch.inf).argmin(1)
-        return {
-            "rival": rival.where(ended, state["rival"]),
-            "seen": seen | torch.zeros_like(seen).scatter(1, rival[:, None], ended[:, None]),
-            "rivals_left": state["rivals_left"] - ended.long(),
-        }

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.io import decode_jpeg, encode_jpeg
 from torchvision.transforms.v2 import InterpolationMode, functional
+
+from advdim.data.codec import through_jpeg
 
 QUALITY = 60
 CROPS = {32: (26, 26), 48: (46, 36), 64: (46, 46), 96: (62, 66)}  # width and height
@@ -92,9 +93,7 @@ def variant(images: Tensor, number: int) -> Tensor:
     chain, geometry = divmod(number // 2, len(GEOMETRY))
     for change in (GEOMETRY[geometry], *FILTERS[chain]):
         images = change(images)
-    if number % 2:
-        images = torch.stack(decode_jpeg(encode_jpeg(list(images.contiguous()), QUALITY)))
-    return images
+    return through_jpeg(images, QUALITY) if number % 2 else images
 
 
 def quota(originals: np.ndarray, samples: int) -> np.ndarray:

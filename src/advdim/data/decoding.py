@@ -26,7 +26,7 @@ WORKERS = min(16, os.cpu_count() or 1)
 
 
 def attempts(work: Callable[[Photo], T], photos: Sequence[Photo], what: str) -> Iterator[T | str]:
-    """`work` on each photo in parallel and in order, giving the reason in place of a result where it fails."""
+    """`work` on each photo in parallel and in order, with the reason for a result where it fails."""
 
     def attempt(photo: Photo) -> T | str:
         try:

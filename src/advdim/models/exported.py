@@ -58,6 +58,8 @@ def _refuse_pickles(path: Path) -> None:
     """PyTorch would unpickle these parts with no restriction, so they must pass `weights_only` first."""
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
+            if "aotinductor/" in name:
+                raise InputError(f"{path} holds compiled code. Save the program with torch.export.save.")
             if name.endswith(".pt") and archive.getinfo(name).file_size:
                 with archive.open(name) as part:
                     torch.load(part, map_location="cpu", weights_only=True)

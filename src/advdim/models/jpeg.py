@@ -1,26 +1,16 @@
 """The JPEG defense: the real codec forward, and a differentiable stand-in backward."""
 
-import io
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import scipy.fft
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from advdim.data.codec import compressed, through_jpeg
 from advdim.errors import InputError
 
 TO_YCC = torch.tensor([[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]])
 FLOOR = 0.1  # the stand-in's slope at the center of a quantization bin
-
-
-def compressed(pixels: np.ndarray, quality: int) -> Image.Image:
-    """(H, W, 3) or (H, W, 1) uint8 through the codec, with 4:2:0 chroma."""
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "JPEG", quality=quality)
-    return Image.open(file)
 
 
 class JPEG(nn.Module):
@@ -50,12 +40,7 @@ class JPEG(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         levels = (images.detach() * 255).round().clamp(0, 255)
-        pixels = levels.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            decoded = np.stack(
-                list(pool.map(lambda one: np.atleast_3d(compressed(one, self.quality)), pixels))
-            )
-        real = torch.from_numpy(decoded).to(images.device).permute(0, 3, 1, 2) / 255
+        real = through_jpeg(levels.to(torch.uint8), self.quality) / 255
         if not images.requires_grad:
             return real.contiguous()
         with torch.autocast(images.device.type, enabled=False):

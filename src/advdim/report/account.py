@@ -140,7 +140,8 @@ def method(run: Run) -> Section:
     blocks: list[str | Table | Plot] = []
     if networks:
         blocks.append(
-            f"The attack is {ATTACKS[settings['method']]}. Distortion is measured on pixels in [0,1], "
+            f"The attack is {ATTACKS.get(settings['method'], 'one that the user supplied')}. Distortion "
+            "is measured on pixels in [0,1], "
             "before any "
             "defense, resizing or normalization; MSE is the squared L2 distance over the dimension n. "
             "The interval "

@@ -15,7 +15,7 @@ import torch
 
 from advdim import storage
 from advdim.attacks.api import STEP_GRID, best_step, chunk_size
-from advdim.attacks.attacker import NAMED, Attacker, resolve_method
+from advdim.attacks.attacker import NAMED, Attacker, Method, resolve_method
 from advdim.attacks.constraints import Constraints
 from advdim.attacks.pgd import PGD
 from advdim.data.collection import Photo
@@ -70,9 +70,9 @@ class Workbench:
         return self._ready[1]
 
 
-def recipe_of(settings: Attacking, *, targets: Sequence[int] = ()) -> Recipe:
+def recipe_of(settings: Attacking, outside: Method | None = None) -> Recipe:
     step = settings.step if isinstance(settings.step, float) else PGD.step
-    method = PGD(step=step) if settings.method == "pgd" else NAMED[settings.method]
+    method = PGD(step=step) if settings.method == "pgd" else outside or NAMED[settings.method]
     if settings.queries:
         method = replace(method, queries=settings.queries)  # type: ignore[type-var]
     constraints = Constraints(settings.norm)
@@ -81,9 +81,9 @@ def recipe_of(settings: Attacking, *, targets: Sequence[int] = ()) -> Recipe:
         method,
         settings.effort,
         constraints,
-        targets=tuple(targets),
         pgd=PGD(step=step) if settings.compare_pgd else None,
-        eight_bit=settings.eight_bit or settings.save_examples,
+        # An outside attack knows nothing of the grid, so its examples are rounded only to be saved.
+        eight_bit=(settings.eight_bit and not callable(method)) or settings.save_examples,
         seed=settings.seed,
     )
 

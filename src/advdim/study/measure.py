@@ -1,5 +1,6 @@
 """`advdim measure`: attack a user's model at each resolution."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from advdim import devices, storage
+from advdim import devices
 from advdim.analysis.curves import network_table
+from advdim.attacks.attacker import Method
 from advdim.errors import InputError
 from advdim.models.contract import Model
 from advdim.models.defenses import defend
@@ -16,7 +18,7 @@ from advdim.models.loading import load_function
 from advdim.study import attacking, denoising
 from advdim.study.jobs import execute
 from advdim.study.run import Run, write_run
-from advdim.study.settings import MeasureSettings
+from advdim.study.settings import METHODS, MeasureSettings
 from advdim.study.target import Target
 from advdim.training.examples import Examples
 
@@ -24,7 +26,12 @@ DENOISER_IMAGES = 256
 
 
 def measure_into(
-    folder: Path, work: Path, settings: MeasureSettings, target: Target, oracle: Callable[..., Any] | None
+    folder: Path,
+    work: Path,
+    settings: MeasureSettings,
+    target: Target,
+    oracle: Callable[..., Any] | None,
+    method: Method | None,
 ) -> Run:
     summary: dict[str, Any] = {"settings": settings.model_dump(), "device": devices.describe(target.device)}
     model: Model = target.model
@@ -35,10 +42,12 @@ def measure_into(
         model = defend(model, "denoise", denoiser=weights)
 
     oracle = oracle or (load_function(settings.oracle) if settings.oracle else None)
-    # A labelling function can depend on anything, so its results are never reused.
-    variant = oracle and storage.key_of(np.random.default_rng().random())
+    if not method and settings.method not in METHODS:
+        method = load_function(settings.method)
+    # A function can depend on anything, so its results are never reused.
+    variant = uuid.uuid4().hex if oracle or callable(method) else None
     targets = attacking.choose_targets(settings.targets, len(target.class_names), settings.seed)
-    recipe, bench = attacking.recipe_of(settings), attacking.Workbench()
+    recipe, bench = attacking.recipe_of(settings, method), attacking.Workbench()
     subjects = [target.subject(r, model, settings.defense or "standard") for r in target.resolutions]
     if settings.step == "tune" and not target.spare:
         raise InputError("Tuning PGD's step needs photos besides those attacked.")
@@ -49,7 +58,7 @@ def measure_into(
             if settings.step == "tune"
             else None
         )
-        common: dict[str, Any] = {"save": settings.save_examples}
+        common: dict[str, Any] = {"save": settings.save_examples, "variant": variant}
         jobs = attacking.attack_jobs(
             bench,
             work,
@@ -58,7 +67,6 @@ def measure_into(
             recipe,
             tuning=tuning,
             oracle=oracle,
-            variant=variant,
             **common,
         )
         if targets:

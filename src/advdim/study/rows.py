@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,78 +66,24 @@ def attack_batch(
     wanted = goal != truth[image]
     image, goal = image[wanted], goal[wanted]
 
-    findings: Counter[str] = Counter()
-    spot = Counter({"spot_checked": 0, "spot_queries": 0})
-    parts, examples = [], {}
-    for rows, target in zip(
-        *(t.split(chunk_size(images[0].numel(), device)) for t in (image, goal)), strict=True
-    ):
-        if not len(rows):
-            continue
-        x, targeted, right = images[rows], target >= 0, prediction[rows] == truth[rows]
-
-        def run(label: Tensor, method: Method, constraints: Constraints, spot_queries: int = 0) -> Ledger:
-            ledger = attacker.run(
-                x,
-                label,
-                targeted,
-                logits=logits[rows],
-                method=method,
-                constraints=constraints,  # noqa: B023
-                effort=recipe.effort,
-                seed=recipe.seed,
-                spot_queries=spot_queries,
-            )
-            spot.update(spot_checked=ledger.spot_checked, spot_queries=ledger.spot_queries)
-            return ledger
-
-        def mse_of(ledger: Ledger) -> Tensor:
-            change = ledger.examples - x  # noqa: B023
-            return (dot(change, change).double() / change[0].numel()).where(
-                ledger.distance.isfinite(), torch.inf
-            )
-
-        label = target.where(targeted, truth[rows])
-        left = target.where(targeted, prediction[rows]) if recipe.prediction_change else label
-        main = run(left, recipe.method, recipe.constraints, SPOT_QUERIES)
-        findings.update(main.findings)
-        wrong = ~targeted & ~right
+    tally = _Tally(attacker, recipe)
+    parts, examples = [], dict[int, np.ndarray]()
+    size = chunk_size(images[0].numel(), device)
+    for start in range(0, len(image), size):
+        rows, target = image[start : start + size], goal[start : start + size]
+        columns, found, grid = _attack_chunk(tally, images[rows], logits[rows], truth[rows], target, oracle)
+        if save_as and grid:
+            pairs = torch.stack([rows, target], 1).tolist()
+            _save(attacker, grid, [save_as(i, None if t < 0 else t) for i, t in pairs])
+        shown = (target < 0) & (columns["distance"] > 0) & columns["distance"].isfinite()
+        for row in shown.nonzero()[: keep_examples - len(examples), 0].tolist():
+            examples[int(rows[row])] = found[row].cpu().numpy()
         columns = {
             "image": rows,
             "label": truth[rows],
             "prediction": prediction[rows],
             "target": target,
-            "distance": main.distance.double().masked_fill(wrong, 0.0),
-            "mse": mse_of(main).masked_fill(wrong, 0.0),
-            "steps": main.steps.long(),
-        }
-        if recipe.prediction_change:
-            columns["mse_pc"] = mse_of(main).masked_fill(targeted, torch.nan)
-        if oracle:
-            erred = _errs(oracle, attacker, main.examples) & main.distance.isfinite()
-            mse = mse_of(main).where(erred, torch.inf).masked_fill(_errs(oracle, attacker, x), 0.0)
-            columns["mse_er"] = mse.masked_fill(targeted, torch.nan)
-        if recipe.pgd:
-            columns["mse_pgd"] = mse_of(run(label, recipe.pgd, recipe.constraints))
-        if recipe.eight_bit:
-            grid = run(label, recipe.method, replace(recipe.constraints, quantize=True))
-            columns["distance_8bit"], columns["mse_8bit"] = grid.distance.double(), mse_of(grid)
-            # An 8-bit example is a float example too, and now and then it is the smaller.
-            smaller = columns["distance_8bit"] < columns["distance"]
-            for name in ("distance", "mse"):
-                columns[name] = columns[f"{name}_8bit"].where(smaller, columns[name])
-            if recipe.prediction_change:
-                columns["mse_pc"] = columns["mse"].where(smaller & ~targeted, columns["mse_pc"])
-            main.examples[smaller] = grid.examples[smaller]
-            if save_as:
-                _save(
-                    attacker,
-                    grid,
-                    [save_as(i, None if t < 0 else t) for i, t in torch.stack([rows, target], 1).tolist()],
-                )
-        shown = (~targeted & right & columns["distance"].isfinite()).nonzero()[:, 0]
-        for row in shown[: keep_examples - len(examples)].tolist():
-            examples[int(rows[row])] = main.examples[row].cpu().numpy()
+        } | columns
         parts.append(pd.DataFrame({name: values.cpu().numpy() for name, values in columns.items()}))
 
     table = (
@@ -144,9 +91,60 @@ def attack_batch(
     )
     table["target"] = table["target"].astype("Int64").mask(table["target"] < 0)
     table["label"] = table["label"].astype("Int64").mask(np.full(len(table), labels is None))
-    findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
-    notes = {"findings": dict(findings), **spot}
-    return Outcome(table, notes, examples)
+    tally.findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
+    return Outcome(table, {"findings": dict(tally.findings), **tally.spot}, examples)
+
+
+@dataclass
+class _Tally:
+    attacker: Attacker
+    recipe: Recipe
+    findings: Counter[str] = field(default_factory=Counter)
+    spot: Counter[str] = field(default_factory=Counter)
+
+
+def _attack_chunk(
+    tally: _Tally,
+    x: Tensor,
+    logits: Tensor,
+    truth: Tensor,
+    target: Tensor,
+    oracle: Callable[[Tensor], Any] | None,
+) -> tuple[dict[str, Tensor], Tensor, Ledger | None]:
+    """The measured columns, the smallest examples, and the ledger of the 8-bit search if there was one."""
+    attacker, recipe, targeted, prediction = tally.attacker, tally.recipe, target >= 0, logits.argmax(1)
+    run = partial(attacker.run, x, targeted=targeted, logits=logits, effort=recipe.effort, seed=recipe.seed)
+
+    def mse_of(ledger: Ledger) -> Tensor:
+        change = ledger.examples - x
+        return (dot(change, change).double() / x[0].numel()).where(ledger.distance.isfinite(), torch.inf)
+
+    label, wrong = target.where(targeted, truth), ~targeted & (prediction != truth)
+    left = target.where(targeted, prediction) if recipe.prediction_change else label
+    main = run(left, method=recipe.method, constraints=recipe.constraints, spot_queries=SPOT_QUERIES)
+    tally.findings.update(main.findings)
+    tally.spot.update(spot_checked=main.spot_checked, spot_queries=main.spot_queries)
+    extra, grid = {}, None
+    if recipe.eight_bit:
+        grid = run(label, method=recipe.method, constraints=replace(recipe.constraints, quantize=True))
+        extra = {"distance_8bit": grid.distance.double(), "mse_8bit": mse_of(grid)}
+        # An 8-bit example is a float example too, and now and then it is the smaller.
+        smaller = (grid.distance < main.distance) & ~wrong
+        main.distance[smaller], main.examples[smaller] = grid.distance[smaller], grid.examples[smaller]
+    mse = mse_of(main)
+    if recipe.prediction_change:
+        extra["mse_pc"] = mse.masked_fill(targeted, torch.nan)
+    if oracle:
+        erred = mse.where(_errs(oracle, attacker, main.examples), torch.inf)
+        extra["mse_er"] = erred.masked_fill(_errs(oracle, attacker, x), 0.0).masked_fill(targeted, torch.nan)
+    if recipe.pgd:
+        extra["mse_pgd"] = mse_of(run(label, method=recipe.pgd, constraints=recipe.constraints))
+    columns = {
+        "distance": main.distance.double().masked_fill(wrong, 0.0),
+        "mse": mse.masked_fill(wrong, 0.0),
+        "steps": main.steps.long(),
+    }
+    return columns | extra, main.examples, grid
 
 
 def _errs(oracle: Callable[[Tensor], Any], attacker: Attacker, images: Tensor) -> Tensor:

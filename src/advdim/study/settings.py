@@ -21,6 +21,7 @@ from advdim.storage import read_text
 T = TypeVar("T", bound=BaseModel)
 REGIMES = ("standard", "adversarial", "jpeg", "denoise")
 METHODS = ("auto", "pgd", "simba", "square", "hopskipjump")
+OUTSIDE = "outside"  # stands for an attack that was passed as an object
 FAMILIES = ("random", "pixels", "patch", "dct", "upsampled", "eigen", "mask", "basis")
 
 
@@ -33,6 +34,10 @@ def _items(value: Any) -> Any:
 
 def _one_of(what: str, *names: str) -> Any:
     return AfterValidator(lambda given: choose(what, given, names))
+
+
+def _method_or_function(given: str) -> str:
+    return given if ".py:" in given else choose("method", given, [*METHODS, OUTSIDE])
 
 
 def _lowered(value: Any) -> Any:
@@ -104,7 +109,7 @@ class Attacking(Common):
     def _options_apply(self) -> Self:
         if self.step and self.method != "pgd" and not self.compare_pgd:
             raise InputError("step is PGD's: use it with method pgd or with compare_pgd.")
-        if self.queries and self.method in ("auto", "pgd"):
+        if self.queries and self.method not in METHODS[2:]:
             raise InputError("queries is the budget of simba, square and hopskipjump.")
         if self.effort != "default" and self.method != "auto":
             raise InputError("effort applies to method auto only.")
@@ -135,6 +140,7 @@ Quality = Annotated[int, Field(ge=1, le=100)]
 
 
 class MeasureSettings(OfModel):
+    method: Annotated[str, AfterValidator(_method_or_function)] = "auto"
     eight_bit: bool = True
     defense: Annotated[str, _one_of("defense", "jpeg", "denoise")] | None = None
     jpeg_quality: Quality = 75

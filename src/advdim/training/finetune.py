@@ -16,7 +16,7 @@ from advdim.training.loop import Schedule, optimize
 
 BATCH = 32
 RATE, HEAD_RATE = 3e-4, 3e-3
-EPOCHS, STEPS = 5, 120  # from pretrained weights: at least this many of each
+EPOCHS, STEPS = 4, 120  # from pretrained weights: at least this many of each
 FURTHER_EPOCHS = {"adversarial": 3, "jpeg": 2, "denoise": 2}  # from the standard network
 PROBE_STEPS = 600  # on cached features, where a step costs next to nothing
 

@@ -1,0 +1,86 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+from advdim import cli
+
+settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+COLOR_MODEL = """
+import torch
+
+class Colors(torch.nn.Module):
+    classes = ["blue", "green", "red"]
+
+    def forward(self, x):
+        return 10 * x.mean((2, 3)).flip(1)
+
+def build():
+    return Colors()
+
+def truth(x):
+    return x.mean((2, 3)).flip(1).argmax(1)
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ADVDIM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def write_photos(root, per_class, side=48):
+    """Noisy gray squares, tinted by their class."""
+    rng = np.random.default_rng(0)
+    for channel, name in enumerate(["red", "green", "blue"]):
+        (root / name).mkdir(parents=True)
+        for index in range(per_class):
+            pixels = rng.normal(110, 12, (side, side, 3))
+            pixels[..., channel] += rng.uniform(15, 50)
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / name / f"{index}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_photos(tmp_path_factory.mktemp("photos"), 30)
+
+
+@pytest.fixture
+def few_photos(tmp_path):
+    return write_photos(tmp_path / "photos", 4)
+
+
+@pytest.fixture(scope="session")
+def color_model(tmp_path_factory):
+    """A linear model of the mean color, named as the command line takes it."""
+    path = tmp_path_factory.mktemp("model") / "colors.py"
+    path.write_text(COLOR_MODEL)
+    return f"{path}:build"
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs the command line in this process, and returns its status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["advdim", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        out, err = capsys.readouterr()
+        return stop.value.code, json.loads(out) if "--json" in arguments and out else out, err.strip()
+
+    return run

@@ -1,0 +1,150 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from truth import assert_near, convnet, linear, on_grid, optimum
+
+import advdim
+from advdim.attacks import automatic
+from advdim.attacks.attacker import Attacker
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda z: z.softmax(1),
+        lambda z: (300 * z).softmax(1),
+        lambda z: z.log_softmax(1),
+        lambda z: z.exp() / z.exp().sum(1, keepdim=True),
+        lambda z: (z, None),
+        lambda z: {"features": z[:, :1], "logits": z},
+        lambda z: SimpleNamespace(logits=z),
+        lambda z: z.squeeze(),
+    ],
+)
+def test_the_form_of_the_output_does_not_change_the_distances(ending):
+    model, images = linear(), torch.rand(6, 3, 4, 4)
+    assert_near(advdim.attack(lambda x: ending(model(x)), images).distance, optimum(model, images), 0.005)
+
+
+@pytest.mark.parametrize(
+    "ending", [lambda z: z, lambda z: z[:, 0], torch.sigmoid, lambda z: (50 * z[:, 0]).sigmoid()]
+)
+def test_one_logit(ending):
+    model, images = linear(classes=1), 0.4 + 0.2 * torch.rand(6, 3, 4, 4)
+    exact = (model(images)[:, 0].abs() / model[1].weight.norm()).detach()
+    result = advdim.attack(lambda x: ending(model(x)), images, (model(images)[:, 0] > 0).long())
+    assert_near(result.distance, exact, 0.005)
+
+
+def test_the_least_likely_of_1000_classes_can_be_reached():
+    model, images = linear((3, 16, 16), 1000), torch.rand(3, 3, 16, 16)
+    target = model(images).argmin(1)
+    assert model(advdim.attack(model, images, target=target).adversarial).argmax(1).equal(target)
+
+
+def test_half_precision_weights():
+    model, images = linear().half(), torch.rand(4, 3, 4, 4)
+    assert_near(advdim.attack(model, images).distance, optimum(model, images), 0.005)
+    assert model[1].weight.dtype == torch.float16
+
+
+def test_a_constant_model_is_never_fooled():
+    result = advdim.attack(lambda x: torch.tensor([2.0, 1.0]).expand(len(x), 2), torch.rand(2, 1, 4, 4))
+    assert result.distance.isinf().all() and result.mse.isinf().all() and not result.adversarial.isnan().any()
+    assert str(result.mse_at(0.9)) == "not reached"
+
+
+def through_numpy(x):
+    return torch.from_numpy(np.round(x.numpy() * 255) / 255)
+
+
+@pytest.mark.parametrize(
+    ("front", "finding"),
+    [
+        (lambda x: (x * 255).round() / 255, "rounding"),
+        (lambda x: (x * 255 + 0.5).to(torch.uint8) / 255, "rounding"),
+        (through_numpy, "rounding"),
+        (lambda x: x.detach(), "bypassed"),
+        (lambda x: (x * x).round(decimals=4).sqrt(), "blocked"),
+    ],
+)
+def test_a_layer_with_no_gradient_is_not_robustness(front, finding):
+    net, images = convnet(), on_grid(8, 3, 12, 12)
+
+    def model(x):
+        return net(front(x))
+
+    result = advdim.attack(model, images)
+    assert finding in result.findings and (model(result.adversarial).argmax(1) != result.prediction).all()
+    reference = advdim.attack(net, images, quantize=finding == "rounding")
+    assert (result.distance / reference.distance).log().mean() < 0.05
+
+
+def test_bit_depth_reduction_matches_the_exact_knapsack():
+    """With one bit a value flips at 0.5, so the optimum is a choice among the 4096 sets of flips."""
+    net, images = linear((3, 2, 2), classes=2), torch.rand(8, 3, 2, 2)
+    result = advdim.attack(lambda x: net(x.round()), images)
+    flips = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 12)
+    for image, own, found in zip(images.flatten(1), result.prediction, result.distance, strict=True):
+        fools = net((image.round() - flips).abs()).argmax(1) != own
+        assert found <= 1.25 * (flips[fools] @ (image - 0.5) ** 2).min().sqrt() + 0.003
+
+
+def test_a_random_model_is_fooled_in_most_draws():
+    net, images = linear(classes=2, spread=3), 0.4 + 0.2 * torch.rand(4, 3, 4, 4)
+
+    def model(x):
+        return net(x + 0.05 * torch.randn_like(x))
+
+    result = advdim.attack(model, images)
+    shares = (
+        torch.stack([model(result.adversarial).argmax(1) != result.prediction for _ in range(2000)])
+        .float()
+        .mean(0)
+    )
+    assert "random" in result.findings and (shares > 0.5).all()
+    assert (result.distance < optimum(net, images) + 0.05).all()
+
+
+def test_a_saturated_network_gets_remedies():
+    net = linear((1, 4, 4), classes=2)
+    images = torch.rand(6, 1, 4, 4).round()
+
+    def model(x):
+        return net((20 * x - 9.5).clamp(0, 1))  # flat around every clean pixel
+
+    result = advdim.attack(model, images)
+    gains = (net[1].weight.diff(dim=0) * (2 * images.flatten(1) - 1) * model(images).diff().sign()).detach()
+    # Flipping every pixel that helps, each by the 0.525 that it takes, would surely do.
+    assert result.success.all() and (result.distance < 0.525 * (gains > 0).sum(1).sqrt()).all()
+
+
+def test_the_spot_check_catches_a_misleading_gradient(monkeypatch):
+    decoy, real, images = linear(classes=2), linear(classes=2), 0.45 + 0.1 * torch.rand(4, 3, 4, 4)
+
+    def model(x):
+        path = 0.3 * real(x) + decoy(x)
+        return real(x).detach() + path - path.detach()
+
+    monkeypatch.setattr(automatic, "SPOT_SHARE", 10)
+    monkeypatch.setattr(automatic, "PLAUSIBLE", (0, torch.inf))
+    result = advdim.attack(model, images)
+    assert "spot_check" in result.findings
+    assert_near(result.distance, optimum(real, images), 0.1)
+
+
+def test_scores_that_depend_on_the_batch_are_attacked_one_at_a_time():
+    model = convnet()
+    model[1] = nn.BatchNorm2d(8, track_running_stats=False)
+    result = advdim.attack(model, torch.rand(3, 3, 12, 12))
+    alone = torch.cat([model.eval()(image[None]) for image in result.adversarial])
+    assert "batch" in result.findings and (alone.argmax(1) != result.prediction).all()
+
+
+def test_an_ordinary_model_triggers_nothing():
+    images = torch.rand(32, 3, 12, 12)
+    assert advdim.attack(convnet(), images).findings == {}
+    assert not Attacker(convnet(), images, attacks=1).diagnosis.affine

@@ -1,0 +1,149 @@
+import io
+import os
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+from truth import convnet, on_grid
+
+import advdim
+from advdim.models.denoiser import load_denoiser
+from advdim.models.jpeg import JPEG
+
+MEAN, STD = (
+    torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1),
+    torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1),
+)
+
+
+def test_timm_normalizes_by_its_own_configuration():
+    images, network = (
+        torch.rand(2, 3, 32, 32),
+        timm.create_model("test_resnet.r160_in1k", pretrained=True).eval(),
+    )
+    model = advdim.load_model("timm:test_resnet.r160_in1k")
+    torch.testing.assert_close(model(images), network((images - 0.5) / 0.5))
+    assert model.resolution == 160 and model.classes[0].startswith("tench")
+
+
+def test_local_weights(tmp_path):
+    images = torch.rand(2, 3, 32, 32)
+    ours, theirs = (
+        timm.create_model("resnet10t", num_classes=3).eval(),
+        torchvision.models.resnet18(num_classes=3).eval(),
+    )
+    save_file(ours.state_dict(), tmp_path / "a.safetensors")
+    torch.save({"epoch": 3, "state_dict": nn.DataParallel(theirs).state_dict()}, tmp_path / "b.pth")
+    for name, file, network in (
+        ("timm:resnet10t", "a.safetensors", ours),
+        ("torchvision:resnet18", "b.pth", theirs),
+    ):
+        torch.testing.assert_close(
+            advdim.load_model(name, weights=tmp_path / file)(images), network((images - MEAN) / STD)
+        )
+    with pytest.raises(advdim.InputError, match=r"a\.safetensors does not fit"):
+        advdim.load_model("timm:resnet18", weights=tmp_path / "a.safetensors")
+
+
+def test_transformers_matches_its_own_processor(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, id2label={0: "cat", 1: "dog"}, **sizes)
+    network = transformers.ViTForImageClassification(config).eval()
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=[0.1, 0.2, 0.3])
+    network.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    images, model = torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8), advdim.load_model(f"hf:{tmp_path}")
+    torch.testing.assert_close(
+        model(images / 255), network(**processor(list(images), return_tensors="pt")).logits
+    )
+    assert model.classes == ["cat", "dog"] and model(torch.rand(1, 3, 24, 24)).shape == (1, 2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_exported_program(tmp_path, dynamic):
+    network, images = convnet(), torch.rand(3, 3, 12, 12)
+    shapes = ({0: torch.export.Dim("batch")},) if dynamic else None
+    torch.export.save(
+        torch.export.export(network, (images[:2].clone(),), dynamic_shapes=shapes), tmp_path / "m.pt2"
+    )
+    model = advdim.load_model(tmp_path / "m.pt2")
+    assert model.resolution == 12
+    torch.testing.assert_close(
+        advdim.attack(model, images).distance, advdim.attack(network, images).distance, rtol=0.02, atol=0
+    )
+
+
+def test_onnx_goes_through_the_black_box_attacks(tmp_path):
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    weight = torch.randn(48, 2)
+    weight -= weight.mean(0)
+    graph = helper.make_graph(
+        [helper.make_node("Flatten", ["x"], ["flat"]), helper.make_node("MatMul", ["flat", "w"], ["z"])],
+        "linear",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, 4, 4])],
+        [helper.make_tensor_value_info("z", TensorProto.FLOAT, ["n", 2])],
+        [numpy_helper.from_array(weight.numpy(), "w")],
+    )
+    save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9),
+        tmp_path / "m.onnx",
+    )
+    images = 0.4 + 0.2 * torch.rand(2, 3, 4, 4)
+    exact = (images.flatten(1) @ weight.diff()).abs()[:, 0] / weight.diff().norm()
+    torch.testing.assert_close(
+        advdim.attack(advdim.load_model(tmp_path / "m.onnx"), images).distance, exact, rtol=0.05, atol=0
+    )
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pth", ".pt2", ".onnx"])
+@pytest.mark.parametrize("content", [b"<!DOCTYPE html><html>Not found</html>", b"PK\x03\x04 cut short"])
+def test_a_broken_file_is_named(tmp_path, suffix, content):
+    (tmp_path / f"broken{suffix}").write_bytes(content)
+    with pytest.raises(advdim.InputError, match=rf"broken\{suffix} (is a web page|cannot be read)"):
+        advdim.load_model(tmp_path / f"broken{suffix}")
+
+
+def test_pickled_code_is_never_run(tmp_path):
+    class Makes:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"weight": Makes()}, tmp_path / "w.pth")
+    with pytest.raises(advdim.InputError, match=r"w\.pth"):
+        advdim.load_model("timm:resnet10t", weights=tmp_path / "w.pth")
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_real_codec_decides_and_the_stand_in_follows_it():
+    images = (
+        torch.nn.functional.interpolate(torch.rand(1, 3, 5, 5), (20, 27), mode="bilinear") * 255
+    ).round() / 255
+    file = io.BytesIO()
+    Image.fromarray((images[0] * 255).round().byte().permute(1, 2, 0).numpy()).save(file, "JPEG", quality=40)
+    real = torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)[None] / 255
+    assert JPEG(40)(images).equal(real) and JPEG(40)(images.clone().requires_grad_()).equal(real)
+    assert (JPEG(40).stand_in(images * 255) / 255 - real).abs().mean() < (images - real).abs().mean() / 2
+
+
+def test_attacks_go_through_jpeg():
+    model, images = advdim.defend(convnet(), "jpeg"), on_grid(12, 3, 16, 16)
+    result = advdim.attack(model, images)
+    assert result.success.all() and (model(result.adversarial).argmax(1) != result.prediction).all()
+
+
+def test_a_published_style_of_gray_dncnn_loads(tmp_path):
+    layers = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 1, 3, padding=1))
+    torch.save(
+        {f"model.{name}": value for name, value in layers.state_dict().items()}, tmp_path / "dncnn.pth"
+    )
+    images = torch.rand(2, 3, 8, 8)
+    expected = torch.cat([plane - layers(plane) for plane in images.split(1, 1)], 1).clamp(0, 1)
+    torch.testing.assert_close(load_denoiser(tmp_path / "dncnn.pth")(images), expected)
