@@ -3,7 +3,8 @@
     python benchmarks/attacks.py timm:resnet18.a1_in1k IMAGES --resolution 224 --count 16 [--targeted]
 
 Only correctly classified images are attacked. A peer's example counts if it fools the model at all,
-with no margin, and a failure is an infinite distance. advdim's time includes all its preparation.
+with no margin, and a failure is an infinite distance. Ratios leave out the images on which the
+reference failed, which favors it. advdim's time includes all its preparation.
 """
 
 import argparse
@@ -83,7 +84,7 @@ def main() -> None:
                 partial(ours, norm=norm, quantize=name == "8bit", effort=effort)
             )
         for attack, (distance, spent) in results.items():
-            ratio = (distance.log().mean() - reference.log().mean()).exp()
+            ratio = (distance / reference)[reference.isfinite()].log().mean().exp()
             tail = quantile(distance, 0.9).value / quantile(reference, 0.9).value
             print(
                 f"  {name:5}{attack:17} distance {distance.log().mean().exp():.4g} ({ratio:.3f} of the "

@@ -1,10 +1,11 @@
 """Models that mask their gradients: advdim unaided, against DDN at 1,000 steps given a working gradient.
 
-    python benchmarks/hard_models.py
+    python benchmarks/hard_models.py [CASE...]
 
 The networks are trained here on scikit-learn's 8x8 digits.
 """
 
+import sys
 import time
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 import advdim
 
-COUNT, NOISE, DRAWS = 32, 0.1, 8
+COUNT, NOISE, DRAWS = 32, 0.1, 32
 Model = Callable[[Tensor], Tensor]
 
 
@@ -64,6 +65,8 @@ def cases(images: Tensor, labels: Tensor) -> dict[str, tuple[Model, Model]]:
             x + ((x * levels).round() / levels - x).detach()
         )
 
+    fixed = NOISE * torch.randn(DRAWS, 1, 1, 8, 8)  # with fresh draws, DDN would keep whichever was luckiest
+
     def noisy(x: Tensor) -> Tensor:
         return net(x + NOISE * torch.randn_like(x))
 
@@ -71,7 +74,7 @@ def cases(images: Tensor, labels: Tensor) -> dict[str, tuple[Model, Model]]:
         "input rounding": stairs(255),
         "3-bit depth": stairs(7),
         "median filter": ((lambda x: filtered(median(x))),) * 2,
-        "added noise": (noisy, lambda x: torch.stack([noisy(x) for _ in range(DRAWS)]).mean(0)),
+        "added noise": (noisy, lambda x: net((x + fixed).flatten(0, 1)).view(DRAWS, len(x), -1).mean(0)),
         "distilled": ((lambda x: student(x).softmax(1)), lambda x: student(x) / 30),
         "L-infinity trained": (robust, robust),
     }
@@ -87,7 +90,7 @@ def held(model: Model, clean: Tensor, examples: Tensor, labels: Tensor) -> Tenso
     return examples
 
 
-def main() -> None:
+def main(*only: str) -> None:
     torch.manual_seed(0)
     digits = load_digits()
     images, labels = (
@@ -95,6 +98,8 @@ def main() -> None:
         torch.tensor(digits.target),
     )
     for name, (hard, working) in cases(images[300:], labels[300:]).items():
+        if only and name not in only:
+            continue
         pool = images[:300].round() if name == "L-infinity trained" else images[:300]
         right = (working(pool).argmax(1) == labels[:300]).nonzero()[:COUNT, 0]
         x, y = pool[right], labels[right]
@@ -117,4 +122,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,18 +1,19 @@
 """Untargeted metrics, as functions of the rows. A failure is an infinite distance and is always counted."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from advdim.bounds.quantile import quantile
 
 NETWORK = ["model", "regime", "resolution"]
 RATE = 0.9
-BUDGETS = {
+BUDGETS: dict[str, dict[str, float]] = {
     "linf": {f"{levels}/255": levels / 255 for levels in (0.5, 1, 2, 4, 8)},
     "l2": {f"{radius:g}": radius for radius in (0.1, 0.25, 0.5, 1, 2, 3)},
     "l1": {f"{radius:g}": radius for radius in (1, 5, 12, 25, 60)},
@@ -92,7 +93,7 @@ def most_robust(rows: pd.DataFrame) -> dict[int, tuple[str, str]]:
     return {int(r["resolution"]): (r["model"], r["regime"]) for r in best.to_dict("records")}
 
 
-def risk_table(rows: pd.DataFrame, budgets: Sequence[float]) -> pd.DataFrame:
+def risk_table(rows: pd.DataFrame, budgets: ArrayLike) -> pd.DataFrame:
     """ASR, AAcc and the risks of each network at each MSE."""
     tables, grid = [], np.asarray(budgets)
     for network, group in networks(untargeted(rows)):

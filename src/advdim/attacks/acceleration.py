@@ -120,7 +120,7 @@ def _folded(model: nn.Module, probe: Tensor, dtype: torch.dtype) -> nn.Module:
         for name, norm in parent.named_children():
             if conv := pairs.get(norm):
                 stats = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
-                conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *stats)  # type: ignore[arg-type]
+                conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *stats)
                 setattr(parent, name, getattr(norm, "act", nn.Identity()))
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):

@@ -10,7 +10,7 @@ from advdim.attacks.acceleration import Accelerated
 from advdim.attacks.coupled import Coupled
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.engine import Engine, Rule
-from advdim.attacks.geometry import Stairs
+from advdim.attacks.geometry import Euclidean, Sparse, Stairs
 from advdim.attacks.hopskipjump import Hopping
 from advdim.attacks.interception import averaged
 from advdim.attacks.ledger import Ledger
@@ -47,6 +47,9 @@ class Automatic:
         if self.diagnosis.affine:
             return
 
+        if constraints.norm == "l1" and not constraints.coupled:
+            self._from_sparse(ledger, rows)
+
         suspect = ledger.distance[rows].isinf() | ("ranked" in findings)
         if constraints.norm == "l2" and not (
             constraints.quantize or constraints.subspace or self.diagnosis.stairs
@@ -79,7 +82,12 @@ class Automatic:
             geometry = replace(geometry, iterations=120)
         if "random" in self.diagnosis.findings:
             return Search(geometry, replace(self.effort, steps=self.effort.steps + 60), keep_from=0.9)
-        return Search(geometry, AFFINE if self.diagnosis.affine else self.effort)
+        if not self.diagnosis.affine:
+            return Search(geometry, self.effort)
+        # Only these two can tell a tie between rivals from a straight way; the others always take it all.
+        return Search(
+            geometry, AFFINE if isinstance(geometry, Euclidean | Coupled) else replace(AFFINE, bent_steps=120)
+        )
 
     def _solve(self, ledger: Ledger, rows: Tensor, rule: Rule, model: Logits, **extra: Tensor) -> State:
         capture = model is self.fast.model and not self.diagnosis.findings and not ledger.constraints.coupled
@@ -110,6 +118,15 @@ class Automatic:
             lost = again & ledger.distance[rows].isinf()
             ledger.offer_or_lengthen(rows, found["best"], lost)
         return found["fit"]
+
+    def _from_sparse(self, ledger: Ledger, rows: Tensor) -> None:
+        """The L1 search is slow to change its choice of values, so it also starts from the L0 search's."""
+        rule = self._rule(ledger)
+        rule = replace(rule, effort=replace(rule.effort, rivals=0))
+        sparse = replace(rule, geometry=Sparse(replace(ledger.constraints, norm="l0")))
+        found = self._solve(ledger, rows, sparse, self.diagnosis.surrogate or self.fast.model)
+        if (started := found["distance"].isfinite()).any():
+            self._search(ledger, rows[started], replace(rule, begin=0.5), origin=found["best"][started])
 
     def _remedies(self, ledger: Ledger, rows: Tensor) -> None:
         if not len(rows):

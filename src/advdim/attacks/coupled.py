@@ -74,7 +74,7 @@ class Coupled(Geometry):
     def _solve(self, program: State, multipliers: Tensor) -> tuple[Tensor, Tensor]:
         """Accelerated ascent on the dual, with restarts, and steps as long as its curvature allows.
 
-        The primal point is affine in the multipliers, so an iteration costs one projection. Solved rows drop out.
+        The point is affine in the multipliers, so an iteration costs one projection. Solved rows drop out.
         """
         answer, kept = self._primal(program, multipliers), multipliers.clone()
         if not self.constraints.box:

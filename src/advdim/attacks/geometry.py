@@ -84,7 +84,7 @@ class Euclidean(Geometry):
 class Solved(Geometry):
     """A step with no closed form: `propose` grows with one number, which is found by bisection."""
 
-    patience: ClassVar[float] = 2.0
+    patience: ClassVar[float] = 1.5
     overshoot: ClassVar[float] = 0.0
     halvings: ClassVar[int] = 12
 
@@ -118,7 +118,7 @@ class Maximum(Solved):
 
     def prepare(self, state: State, move: Move) -> tuple[State, Tensor, Tensor]:
         amplitude, slope = size(state["delta"], "linf"), size(move.gradient, "l1").clamp_min(TINY)
-        turn = torch.where(amplitude > 0, 2.5 * move.forget + 0.01, 1e6) * move.gradient[0].numel() / slope
+        turn = torch.where(amplitude > 0, 2 * move.forget + 0.01, 1e6) * move.gradient[0].numel() / slope
         pattern = (state["memory"] - scaled(move.gradient, turn)).clamp_(-1, 1)
         first = (1.5 * move.wanted / slope).clamp(TINY, FIRST_RMS)
         most = torch.where(amplitude > 0, amplitude * (1 + move.reach), first)
@@ -142,9 +142,9 @@ class Manhattan(Solved):
     def prepare(self, state: State, move: Move) -> tuple[State, Tensor, Tensor]:
         delta = state["delta"]
         total = size(delta, "l1")
-        slope = size(move.gradient * movable(state, move.gradient), "linf").clamp_min(TINY)
         typical = torch.where(total > 0, dot(delta, delta) / total.clamp_min(TINY), 0.1)
-        threshold = typical * (2 * move.forget + 0.02)
+        threshold = typical * (0.7 * move.forget + 0.02)
+        slope = size(move.gradient * movable(state, move.gradient), "linf").clamp_min(TINY)
         return {"threshold": threshold}, 0 * total, (4 * threshold + move.reach * typical) / slope
 
     def propose(self, state: State, move: Move, amount: Tensor) -> State:
@@ -210,26 +210,6 @@ class Grid(Snapped):
 
 
 @dataclass(frozen=True)
-class Sparse(Snapped):
-    """L0: a value changes, as far as the box allows, once its gain outweighs a fixed price."""
-
-    patience: ClassVar[float] = 2.5
-    price: ClassVar[float] = 1.0
-
-    @property
-    def quantum(self) -> float:
-        return 4 * self.price
-
-    def snap(self, state: State, wish: Tensor) -> State:
-        change = wish.clamp(state["low"], state["high"])
-        delta = change * (change * wish > self.price)
-        return {"delta": delta, "effect": delta}
-
-    def resume(self, state: State, delta: Tensor) -> State:
-        return super().resume(state, 2 * self.price * delta / (delta**2).clamp_min(0.01))
-
-
-@dataclass(frozen=True)
 class Stairs(Snapped):
     """L2 for a model that sees only floor(x * levels + offset): step just over the edges that matter."""
 
@@ -253,3 +233,47 @@ class Stairs(Snapped):
         crossed = crossed * (pull > edge**2 / 2)
         delta = sign * (edge + crossed - 1) * crossed.sign() / self.levels
         return {"delta": delta, "effect": sign * crossed / self.levels}
+
+
+@dataclass(frozen=True)
+class Sparse(Geometry):
+    """L0: gradient steps add up in `memory`, and only its most useful values are applied.
+
+    Large changes to single values are far from linear, so their number follows the secant from the clean
+    image and not the gradient.
+    """
+
+    patience: ClassVar[float] = 1.6
+    overshoot: ClassVar[float] = 0.0
+
+    def resume(self, state: State, delta: Tensor) -> State:
+        return {"delta": delta, "memory": delta}
+
+    def move(self, state: State, move: Move) -> State:
+        delta, gap, count = state["delta"], state["gap"], size(state["delta"], "l0")
+        room = torch.where(move.gradient > 0, -state["low"], state["high"])
+        pull = move.gradient * room
+        stride = (0.5 * move.forget + 0.04) * (move.reach > 0) / size(pull, "linf").clamp_min(TINY)
+        fading = torch.where(delta == 0, 0.75, 1.0)
+        memory = (state["memory"] * fading - scaled(pull, stride)).clamp_(
+            1.5 * state["low"], 1.5 * state["high"]
+        )
+        change = memory.clamp(state["low"], state["high"])
+        if self.constraints.quantize:
+            change = change.mul_(255).round_().div_(255)
+
+        secant = count * move.wanted / (gap - move.wanted).clamp_min(0.1 * gap)
+        more = torch.where(
+            move.wanted > 0,
+            (secant / 2).minimum(move.reach * count).ceil().clamp_min(1),
+            secant.maximum(-0.2 * count).floor(),
+        )
+        # It never pays to search among more values than the best example changes.
+        count = (count + more * (move.reach > 0)).minimum(state["distance"] - 1).clamp(1, delta[0].numel())
+        score = memory.abs().flatten(1)
+        least = score.sort(descending=True).values.gather(1, count.long()[:, None] - 1)
+        return {
+            "delta": change * (score >= least).view(delta.shape),
+            "memory": memory,
+            "bend": torch.ones_like(gap),
+        }

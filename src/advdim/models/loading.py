@@ -79,7 +79,7 @@ def _torchvision(name: str, weights: Path | None) -> Classifier:
         raise InputError(f"torchvision has no classifier {name!r}. {suggestion(name, known)}")
     try:
         published = torchvision.models.get_model_weights(name)[tag.upper() or "DEFAULT"]
-        network = None if weights else torchvision.models.get_model(name, weights=published)
+        network: Any = None if weights else torchvision.models.get_model(name, weights=published)
     except (KeyError, OSError, RuntimeError) as error:
         raise InputError(f"Cannot load torchvision's {name}: {first_line(error)}") from error
     if weights:
@@ -94,7 +94,7 @@ def _torchvision(name: str, weights: Path | None) -> Classifier:
     classes = None if weights else imagenet()[1]
     return Classifier(
         network, [*before, Normalize(transform.mean, transform.std)], classes=classes, resolution=side
-    )  # type: ignore[arg-type]
+    )
 
 
 def _transformers(name: str) -> Classifier:

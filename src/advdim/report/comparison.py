@@ -47,7 +47,8 @@ def scatter_figure(pairs: pd.DataFrame) -> Figure:
     for index, ((run, resolution), rows) in enumerate(groups):
         points = [np.minimum(rows[name], grid[-1]) for name in ("mse_first", "mse_second")]
         axes.scatter(
-            *points,
+            points[0],
+            points[1],
             s=8,
             alpha=0.6,
             color=style.color(index),

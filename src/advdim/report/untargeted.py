@@ -188,7 +188,8 @@ def sections(
             f"Risk{whose}: the share of all images that are misclassified or fooled within each MSE.{bands}",
             lambda: rate_figure(best, True, several),
         ),
-    ][: 1 + labelled]
+    ]
+    overview = overview[: 1 + labelled]
     if norm != "l2":
         name = f"{NORM_NAMES[norm]} distance"
         overview.insert(

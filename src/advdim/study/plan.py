@@ -86,7 +86,9 @@ class Plan:
         pixels = pixels or self.rung(resolution)
         count = len(self.ladder.photos("train"))
         epochs = settings.epochs or default_epochs(regime, count)
-        needs = () if regime == "standard" else (self.training(backbone, resolution, "standard"),)
+        needs: tuple[Job, ...] = (
+            () if regime == "standard" else (self.training(backbone, resolution, "standard"),)
+        )
         needs += (self.denoiser,) * (regime == "denoise")
         recipe = (
             Recipe(settings.adversarial.recipe, settings.adversarial.reach or PAPER_REACH)

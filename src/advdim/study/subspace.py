@@ -217,7 +217,7 @@ def subspace_into(
     jobs = [job for plan in plans for _, attacks, alignment in plan for job in (*attacks, alignment)]
     failures = execute([*jobs, *universal.values()], strict=True)
 
-    parts, networks, skipped = [], [], {}
+    parts, networks, skipped = [], [], dict[str, str]()
     for rung, plan in zip(rungs, plans, strict=True):
         for experiment, attacks, alignment in plan:
             rows, geometry = attacking.gather(attacks), attacking.gather([alignment])
@@ -241,7 +241,11 @@ def subspace_into(
     replace_outputs(folder, "universal", saved)
 
     about = target.describe(skipped) | {"fitting_images": len(rungs[0].spare)}
-    summary = {"settings": settings.model_dump(), "device": devices.describe(target.device), "data": about}
+    summary: dict[str, Any] = {
+        "settings": settings.model_dump(),
+        "device": devices.describe(target.device),
+        "data": about,
+    }
     summary |= {"targets": targets, "networks": networks, "failures": failures}
     tables = {
         "samples": attacking.stacked(parts),
