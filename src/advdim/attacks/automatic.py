@@ -10,7 +10,7 @@ from advdim.attacks.acceleration import Accelerated
 from advdim.attacks.coupled import Coupled
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.engine import Engine, Rule
-from advdim.attacks.geometry import Euclidean, Sparse, Stairs
+from advdim.attacks.geometry import Euclidean, Stairs
 from advdim.attacks.hopskipjump import Hopping
 from advdim.attacks.interception import averaged
 from advdim.attacks.ledger import Ledger
@@ -46,9 +46,6 @@ class Automatic:
         predicted = self._search(ledger, rows, self._rule(ledger))
         if self.diagnosis.affine:
             return
-
-        if constraints.norm == "l1" and not constraints.coupled:
-            self._from_sparse(ledger, rows)
 
         suspect = ledger.distance[rows].isinf() | ("ranked" in findings)
         if constraints.norm == "l2" and not (
@@ -118,15 +115,6 @@ class Automatic:
             lost = again & ledger.distance[rows].isinf()
             ledger.offer_or_lengthen(rows, found["best"], lost)
         return found["fit"]
-
-    def _from_sparse(self, ledger: Ledger, rows: Tensor) -> None:
-        """The L1 search is slow to change its choice of values, so it also starts from the L0 search's."""
-        rule = self._rule(ledger)
-        rule = replace(rule, effort=replace(rule.effort, rivals=0))
-        sparse = replace(rule, geometry=Sparse(replace(ledger.constraints, norm="l0")))
-        found = self._solve(ledger, rows, sparse, self.diagnosis.surrogate or self.fast.model)
-        if (started := found["distance"].isfinite()).any():
-            self._search(ledger, rows[started], replace(rule, begin=0.5), origin=found["best"][started])
 
     def _remedies(self, ledger: Ledger, rows: Tensor) -> None:
         if not len(rows):

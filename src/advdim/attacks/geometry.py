@@ -134,29 +134,6 @@ class Maximum(Solved):
 
 
 @dataclass(frozen=True)
-class Manhattan(Solved):
-    """L1: a gradient step, then a soft threshold at a share of the typical changed value."""
-
-    halvings: ClassVar[int] = 16
-
-    def prepare(self, state: State, move: Move) -> tuple[State, Tensor, Tensor]:
-        delta = state["delta"]
-        total = size(delta, "l1")
-        typical = torch.where(total > 0, dot(delta, delta) / total.clamp_min(TINY), 0.1)
-        threshold = typical * (0.7 * move.forget + 0.02)
-        slope = size(move.gradient * movable(state, move.gradient), "linf").clamp_min(TINY)
-        return {"threshold": threshold}, 0 * total, (4 * threshold + move.reach * typical) / slope
-
-    def propose(self, state: State, move: Move, amount: Tensor) -> State:
-        moved = state["delta"] - scaled(move.gradient, amount)
-        threshold = per_image(state["threshold"], moved)
-        delta = moved - moved.clamp(-threshold, threshold)
-        if self.constraints.quantize:
-            delta = delta.mul_(255).round_().div_(255)
-        return {"delta": delta.clamp_(state["low"], state["high"])}
-
-
-@dataclass(frozen=True)
 class Snapped(Solved):
     """Discrete choices: a continuous perturbation in `memory` takes the step, and `snap` makes it legal."""
 
@@ -233,47 +210,3 @@ class Stairs(Snapped):
         crossed = crossed * (pull > edge**2 / 2)
         delta = sign * (edge + crossed - 1) * crossed.sign() / self.levels
         return {"delta": delta, "effect": sign * crossed / self.levels}
-
-
-@dataclass(frozen=True)
-class Sparse(Geometry):
-    """L0: gradient steps add up in `memory`, and only its most useful values are applied.
-
-    Large changes to single values are far from linear, so their number follows the secant from the clean
-    image and not the gradient.
-    """
-
-    patience: ClassVar[float] = 1.6
-    overshoot: ClassVar[float] = 0.0
-
-    def resume(self, state: State, delta: Tensor) -> State:
-        return {"delta": delta, "memory": delta}
-
-    def move(self, state: State, move: Move) -> State:
-        delta, gap, count = state["delta"], state["gap"], size(state["delta"], "l0")
-        room = torch.where(move.gradient > 0, -state["low"], state["high"])
-        pull = move.gradient * room
-        stride = (0.5 * move.forget + 0.04) * (move.reach > 0) / size(pull, "linf").clamp_min(TINY)
-        fading = torch.where(delta == 0, 0.75, 1.0)
-        memory = (state["memory"] * fading - scaled(pull, stride)).clamp_(
-            1.5 * state["low"], 1.5 * state["high"]
-        )
-        change = memory.clamp(state["low"], state["high"])
-        if self.constraints.quantize:
-            change = change.mul_(255).round_().div_(255)
-
-        secant = count * move.wanted / (gap - move.wanted).clamp_min(0.1 * gap)
-        more = torch.where(
-            move.wanted > 0,
-            (secant / 2).minimum(move.reach * count).ceil().clamp_min(1),
-            secant.maximum(-0.2 * count).floor(),
-        )
-        # It never pays to search among more values than the best example changes.
-        count = (count + more * (move.reach > 0)).minimum(state["distance"] - 1).clamp(1, delta[0].numel())
-        score = memory.abs().flatten(1)
-        least = score.sort(descending=True).values.gather(1, count.long()[:, None] - 1)
-        return {
-            "delta": change * (score >= least).view(delta.shape),
-            "memory": memory,
-            "bend": torch.ones_like(gap),
-        }

@@ -17,9 +17,10 @@ from advdim.attacks import rivals
 from advdim.attacks.constraints import Constraints
 from advdim.attacks.coupled import Coupled
 from advdim.attacks.engine import keep_best
-from advdim.attacks.geometry import Euclidean, Geometry, Grid, Manhattan, Maximum, Move, Sparse
+from advdim.attacks.geometry import Euclidean, Geometry, Grid, Maximum, Move
 from advdim.attacks.goal import Gradient, linearize, margin, soft_margin, split
 from advdim.attacks.rowwise import TINY, State, dot, scaled, size
+from advdim.attacks.sparse import Manhattan, Sparse
 from advdim.models.contract import Logits
 
 DUALS = {"l2": "l2", "linf": "l1", "l1": "linf", "l0": "linf"}

@@ -77,8 +77,8 @@ def sample(photos: list[Photo], limit: int | None, seed: int) -> list[Photo]:
 
 
 def folded(name: str) -> str:
-    """A name without the differences that people do not mean: case, spacing, and how accents are stored."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """A name without the differences that people do not mean: case, spacing, a final period, encoding."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".\0")
 
 
 def collected(photos: list[Photo], skipped: dict[str, str]) -> Collection:

@@ -14,7 +14,7 @@ from advdim.storage import read_text
 LABEL_HEADS = ("label", "labels", "class", "category", "target", "classname", "classid", "labelid", "y")
 SPLIT_HEADS = ("split", "set", "subset", "partition")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "-")
-WHOLE_NUMBER = re.compile(r"\+?(\d+)(?:[.,]0*)?")
+NUMBER = re.compile(r"\+?\d+(?:[.,]\d*)?(?:e[+-]?\d{1,2})?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]  # a line number and its cells
 
@@ -97,8 +97,9 @@ def _label_column(path: Path, header: list[str], data: list[Row], taken: set[int
 def _label(path: Path, line: int, cell: str) -> str:
     if cell.lower() in MISSING:
         raise InputError(f"{path}, line {line}: the label is missing. Fill it in, or remove the row.")
-    number = WHOLE_NUMBER.fullmatch(cell)
-    return str(int(number[1])) if number else cell
+    if NUMBER.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
+        return str(int(number))
+    return cell
 
 
 def _cell(cells: list[str], column: int) -> str:

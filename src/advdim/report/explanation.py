@@ -90,7 +90,7 @@ def reading(row: dict[str, Any], lowest: int, falls: bool) -> str:
         verdict = "as it must be" if sound else "where it should be 0: treat these results with caution"
         return (
             "Null case. That network on its own images, with each pixel repeated, has the exponent "
-            f"{row['exponent']:.3f}, {verdict}."
+            f"{row['exponent']:z.3f}, {verdict}."
         )
     setup, weaker, persists = READINGS[name]
     words = f"{row['title']}. {setup.format(lowest=lowest)} The exponent is {shown}."
@@ -120,6 +120,7 @@ def figure_of(table: pd.DataFrame, slopes: pd.DataFrame) -> Figure:
     style.log_values(left, "MSE90")
     for level in (0, -1):
         right.axvline(level, color="0.5", linewidth=0.7, linestyle=":")
+    right.locator_params("x", nbins=4)
     right.set_yticks(range(len(slopes)), slopes["title"])
     right.set(xlabel="Exponent (0: constant MSE)", ylim=(len(slopes) - 0.5, -0.5))
     return figure

@@ -30,7 +30,7 @@ LATEX = {
 def number(value: float, spec: str = ".3g") -> str:
     if pd.isna(value):
         return "n/a"
-    return ("∞" if value > 0 else "-∞") if math.isinf(value) else format(value, spec)
+    return ("∞" if value > 0 else "-∞") if math.isinf(value) else format(value, "z" + spec)
 
 
 def text(column: str) -> Cell:

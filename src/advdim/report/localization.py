@@ -162,7 +162,7 @@ def separation_table(rows: pd.DataFrame, leaders: pd.DataFrame | None = None) ->
         "Median distance": fixed("median_distance"),
     }
     columns |= {
-        "MSE90 the data allow": distance("allowed_mse90"),
+        "The data allow MSE90 of at least": distance("allowed_mse90"),
         "1-NN accuracy": percent("neighbor_accuracy"),
         "1-NN MSE90, at least": distance("neighbor_mse90"),
     }
@@ -239,7 +239,8 @@ def study_section(run: Run, best: pd.DataFrame, leaders: pd.DataFrame) -> Sectio
     blocks.append(
         Plot(
             "bounds",
-            "Measured risk beside the risk that concentration forces.",
+            "Measured risk, beside the risk that concentration would force on a class that filled the "
+            "cube, and at most forces at the measured λ.",
             partial(bounds_figure, best, rates),
         )
     )

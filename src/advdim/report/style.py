@@ -74,7 +74,7 @@ def rate_axes(axes: Axes, grid: np.ndarray, across: str, up: str, mark: float | 
 def dimension_axis(axes: Axes, dimensions: dict[int, int]) -> None:
     """A log axis of dimension, labelled by resolution. `dimensions` maps the second to the first."""
     axes.set(xscale="log", xlabel="Resolution in px, and dimension n")
-    axes.set_xticks(list(dimensions.values()), [f"{r}\n{n / 1000:.3g}k" for r, n in dimensions.items()])
+    axes.set_xticks(list(dimensions.values()), [f"{r}\n{n:,}" for r, n in dimensions.items()])
     axes.set_xticks([], minor=True)
 
 

@@ -77,7 +77,7 @@ def rate_figure(
     style.rate_axes(
         axes, grid, across, "Risk" if risk else "Attack success rate", None if risk else curves.RATE
     )
-    figure.legend(loc="outside upper center", ncols=2 if named or not risk else 4)
+    figure.legend(loc="outside upper center", ncols=1 if named else 4 if risk else 2)
     return figure
 
 

@@ -62,7 +62,12 @@ def conformal_jobs(work: Path, ladder: Ladder, coverage: float, seed: int) -> li
     """Sets too small for the coverage are passed over."""
     classes = _rows_by_class(ladder)
     sets = [("class", label, rows) for label, rows in classes.items() if label is not None]
-    sets.append(("whole", "", np.concatenate(list(classes.values()))))
+    # A fit on more photos is tighter, so the whole set gets as many as a typical class, to compare fairly.
+    everything = np.random.default_rng(seed).permutation(np.concatenate(list(classes.values())))
+    typical = int(np.median([len(rows) for rows in classes.values()]))
+    sets.append(
+        ("whole", "", everything[:typical] if typical >= volumes.least_samples(coverage) else everything)
+    )
 
     def estimate(resolution: int, kind: str, label: str, rows: np.ndarray) -> pd.DataFrame:
         found = localization.conformal(ladder.rungs[resolution].__getitem__, rows, coverage, seed)
@@ -72,7 +77,7 @@ def conformal_jobs(work: Path, ladder: Ladder, coverage: float, seed: int) -> li
         _row_job(
             work,
             f"Localize: {label or 'all images'}, {r} px",
-            (ladder.key, kind, coverage, seed),
+            (ladder.key, kind, len(rows), coverage, seed),
             len(rows) * (r / 200) ** 2,
             partial(estimate, r, kind, label, rows),
         )

@@ -76,7 +76,7 @@ class Section(BaseModel):
 
 
 class Common(Section):
-    images: str
+    images: Annotated[str, Field(min_length=1)]
     out: str | None = None
     resolutions: Resolutions | None = None
     fit: Annotated[str, _one_of("fit", "squash", "crop")] = "squash"
@@ -238,7 +238,9 @@ def study_settings(source: str | Path, options: dict[str, Any]) -> StudySettings
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     try:
-        saved = validated(StudySettings, tomllib.loads(read_text(path))).model_dump(exclude_unset=True)
+        saved = validated(
+            StudySettings, tomllib.loads("\n".join(read_text(path).replace("\xa0", " ").splitlines()))
+        ).model_dump(exclude_unset=True)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and paths use /."
