@@ -30,7 +30,14 @@ def test_the_form_of_the_output_does_not_change_the_distances(ending):
 
 
 @pytest.mark.parametrize(
-    "ending", [lambda z: z, lambda z: z[:, 0], torch.sigmoid, lambda z: (50 * z[:, 0]).sigmoid()]
+    "ending",
+    [
+        lambda z: z,
+        lambda z: z[:, 0],
+        torch.sigmoid,
+        lambda z: 1 / (1 + (-z).exp()),
+        lambda z: (50 * z[:, 0]).sigmoid(),
+    ],
 )
 def test_one_logit(ending):
     model, images = linear(classes=1), 0.4 + 0.2 * torch.rand(6, 3, 4, 4)

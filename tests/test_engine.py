@@ -75,6 +75,7 @@ def test_a_search_in_reduced_precision_lands_in_float32(monkeypatch):
     model, images = convnet(), torch.rand(8, 3, 12, 12)
     expected = advdim.attack(model, images).distance
     monkeypatch.setattr(acceleration, "_reduced_precision", lambda device: torch.bfloat16)
+    monkeypatch.setattr(acceleration, "REDUCE_FROM", 0)
     monkeypatch.setattr(acceleration, "_remembered", lambda key, trial: 2.0)
     assert Attacker(model, images, attacks=8).fast.precision == "bfloat16"
     result = advdim.attack(model, images)

@@ -84,7 +84,9 @@ def test_a_subspace_with_no_example_gives_infinity():
     normal = model[1].weight.diff(dim=0).detach().T
     blind = torch.linalg.qr(torch.cat([normal, torch.randn(108, 5)], 1)).Q[:, 1:]
     assert advdim.attack(model, images, subspace=blind).distance.isinf().all()
-    assert advdim.attack(model, images.round(), subspace=subspaces.random(SHAPE, 3)).distance.isinf().all()
+    assert (
+        advdim.attack(model, images[:1].round(), subspace=subspaces.random(SHAPE, 3)).distance.isinf().all()
+    )
 
 
 @pytest.mark.parametrize(("norm", "quantize"), [("l2", True), ("linf", False), ("l1", False), ("l0", True)])

@@ -19,6 +19,7 @@ from advdim.models.contract import Logits, Model
 
 TYPICAL_STEPS = 25
 COMPILE_AFTER = {"cuda": 120.0, "cpu": 2400.0}  # seconds of eager work that repay a compilation
+REDUCE_FROM = 2**23  # bytes of activations in a batch; under that, casting costs more than it saves
 WORTHWHILE = 1.25  # speed-up that a trial must show
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ def accelerate(
     reduced = _reduced_precision(probe.device)
     batch = probe[:1].expand(min(engine.slots, attacks), -1, -1, -1).contiguous()
     key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__)
-    if reduced and attacks >= 8 and (half := checked(lambda: folded(reduced), 0.03)):
+    large = attacks >= 8 and diagnosis.bytes_per_image * len(batch) >= REDUCE_FROM
+    if reduced and large and (half := checked(lambda: folded(reduced), 0.03)):
         speedup = _remembered((*key, "half"), lambda: _seconds(best.model, batch) / _seconds(half, batch))
         if speedup >= WORTHWHILE:
             best = Accelerated(half, str(reduced).removeprefix("torch."))

@@ -25,7 +25,7 @@ STEP_GRID = (0.003, 0.01, 0.03, 0.1)
 
 def chunk_size(dimension: int, device: torch.device) -> int:
     """Attacks held on the device at once, so that working memory does not grow with their number."""
-    return max(8, 2 ** (28 if device.type == "cuda" else 24) // dimension)
+    return max(1, 2 ** (28 if device.type == "cuda" else 24) // dimension)
 
 
 def attack(

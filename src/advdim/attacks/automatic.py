@@ -59,7 +59,7 @@ class Automatic:
                 ledger.distance[rows] > 0
             )
         if suspect.any():
-            ledger.findings["poor_fit"] = int(suspect.sum())
+            ledger.findings["no_room" if constraints.subspace else "poor_fit"] = int(suspect.sum())
             self._remedies(ledger, rows[suspect])
             lost = rows[ledger.distance[rows].isinf()]
             if len(lost) and not constraints.subspace:

@@ -126,6 +126,15 @@ def _wrapper(model: Model, trace: Trace, probe: Tensor) -> Callable[[Model], Log
         with torch.no_grad():
             if like_probabilities(interception.plain(model)(probe[1:])[0]):
                 return interception.logged
+    if len(scores) == 1 and 0 <= scores[0] <= 1:
+        # One logit may lie in [0,1] by chance. Only a probability stays there far outside the box too.
+        wild = [100 * torch.randn_like(probe[:1]) for _ in range(8)]
+        with torch.no_grad():
+            values = torch.cat(
+                [interception.plain(model)(image)[:, 1] for image in wild + [-w for w in wild]]
+            )
+        if ((values >= 0) & (values <= 1)).all() and values.min() < values.max():
+            return interception.logged
     return interception.plain
 
 

@@ -23,6 +23,10 @@ FINDINGS = {
         "The gradient vanished, misjudged the distance or led nowhere.",
         "Those images got smoothed gradients, large steps, and restarts from noise and from other classes.",
     ),
+    "no_room": (
+        "The first search found no example inside the subspace, which may hold none.",
+        "Those images got a restart from noise, with large steps.",
+    ),
     "spot_check": (
         "A gradient-free spot check beat the gradient search.",
         "The images of its batch got the remedies for a poor fit, and a gradient-free search if it "

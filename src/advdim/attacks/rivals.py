@@ -23,7 +23,7 @@ def start(problem: State, most: int) -> State:
     }
 
 
-def turn_to_next(state: State, logits: Tensor, ended: Tensor) -> State:
+def turn_to_next(state: State, logits: Tensor, ended: Tensor, fooled: Tensor) -> State:
     """Where a round has ended, take the unseen class that has closed most of its clean gap.
 
     `rivals_left` turns negative if there was none left to take.
@@ -31,7 +31,7 @@ def turn_to_next(state: State, logits: Tensor, ended: Tensor) -> State:
     own, others = split(logits, state["label"])
     clean_own, _ = split(state["logits"], state["label"])
     left = (own[:, None] - logits) / (clean_own[:, None] - state["logits"]).clamp_min(TINY)
-    seen = state["seen"] | (ended[:, None] & (others >= own[:, None]))
+    seen = state["seen"] | ((ended & fooled)[:, None] & (others >= own[:, None]))
     rival = left.nan_to_num(1e30, 1e30).masked_fill(seen, torch.inf).argmin(1)
     return {
         "rival": rival.where(ended, state["rival"]),

@@ -91,7 +91,7 @@ class Search:
         ended = state["dropped"] | (landing & (close | beaten | (state["landings"] >= LANDINGS)))
 
         # The backward pass of a round's last step is spare, so it goes to the next rival.
-        new |= rivals.turn_to_next(state, logits, ended)
+        new |= rivals.turn_to_next(state, logits, ended, fooled)
         hopeless = new["distance"].isinf() & (not self.effort.exhaustive)
         done = ended & ((new["rivals_left"] < 0) | hopeless)
         gradient, excess = self._aim(state | new, logits, gradient_of, excess)

@@ -168,7 +168,7 @@ def _answer(table: pd.DataFrame, smallest: pd.DataFrame, settings: dict[str, Any
     top, options = table[table["resolution"] == resolution], smallest[smallest["resolution"] == resolution]
     budgets = sorted(options["budget"].unique())
     budget = budgets[len(budgets) // 2]
-    reached = options[options["budget"] == budget].dropna().sort_values("k", kind="stable")
+    reached = options[options["budget"] == budget].dropna().merge(top).sort_values(["k", "radius"])
     goal = (
         f"{settings['rate']:.0%} of the predictions of {settings['model']} within an L2 radius of "
         f"{budget:.3g}"

@@ -10,6 +10,7 @@ import torch
 from scipy.special import bdtrc
 
 from advdim import devices, storage
+from advdim.attacks.api import chunk_size
 from advdim.attacks.attacker import Attacker
 from advdim.data.class_names import imagenet, map_classes
 from advdim.data.collection import Collection, Photo, conflicts, sample
@@ -62,6 +63,10 @@ class Target:
             self.outputs,
             self.device,
         )
+
+    def attacker(self, resolution: int) -> Attacker:
+        probe = self.read([self.readable(resolution)], resolution)[0]
+        return Attacker(self.model, torch.from_numpy(probe).to(self.device) / 255, attacks=1)
 
     def readable(self, resolution: int) -> Photo:
         reasons: dict[str, str] = {}
@@ -142,8 +147,7 @@ def prepare(settings: OfModel, model: Model | None, *, spare: int = 0) -> Target
         settings, classifier, device, collection, photos, others, split, resolutions, {}, None, []
     )
 
-    probe = target.read([target.readable(resolutions[-1])], resolutions[-1])[0]
-    classes = Attacker(classifier, torch.from_numpy(probe).to(device) / 255, attacks=1).diagnosis.classes
+    classes = target.attacker(resolutions[-1]).diagnosis.classes
     names = _given_names(settings.classes) or classifier.classes
     if names and len(names) != classes:
         raise InputError(f"{len(names)} class names were given, and the model has {classes} outputs.")
@@ -168,20 +172,34 @@ def _given_names(classes: list[str] | None) -> list[str] | None:
     return classes
 
 
+def _outcomes(target: Target, resolution: int) -> list[bool]:
+    """Whether the model is right on each of the first photos."""
+    photos, size = target.photos[:CHECKED], chunk_size(3 * resolution**2, target.device)
+    attacker, outcomes = target.attacker(resolution), []
+    for start in range(0, len(photos), size):
+        pixels, skipped = target.read(photos[start : start + size], resolution)
+        labels = [
+            target.outputs[p.label or ""] for p in photos[start : start + size] if p.name not in skipped
+        ]
+        if labels:
+            logits = attacker.logits(torch.from_numpy(pixels).to(target.device) / 255)
+            outcomes += (logits.argmax(1).cpu().numpy() == labels).tolist()
+    return outcomes
+
+
 def _refuse_chance(target: Target) -> None:
     """A model may well fail at one resolution. Failing at all of them points to a mistake in the setup."""
     best, chance = 0.0, 1 / len(target.class_names)
     for resolution in reversed(target.resolutions):
-        pixels, skipped = target.read(target.photos[:CHECKED], resolution)
-        images = torch.from_numpy(pixels).to(target.device) / 255
-        labels = [target.outputs[p.label or ""] for p in target.photos[:CHECKED] if p.name not in skipped]
-        predictions = Attacker(target.model, images[:1], attacks=1).logits(images).argmax(1).cpu().numpy()
-        right = int((predictions == labels).sum())
-        best = max(best, right / len(labels))
+        outcomes = _outcomes(target, resolution)
+        right = sum(outcomes)
+        best = max(best, right / max(1, len(outcomes)))
         unlikely = (
-            right > 2 and right > 2 * chance * len(labels) and bdtrc(right - 1, len(labels), chance) < 1e-3
+            right > 2
+            and right > 2 * chance * len(outcomes)
+            and bdtrc(right - 1, len(outcomes), chance) < 1e-3
         )
-        if len(labels) < 10 or unlikely or best > chance + 0.15 * (1 - chance):
+        if len(outcomes) < 10 or unlikely or best > chance + 0.15 * (1 - chance):
             return
     raise InputError(
         f"Accuracy is {best:.0%}, near chance ({chance:.1%}). Likely causes: normalization (the model "
