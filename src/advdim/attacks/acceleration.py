@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from timm.layers import BatchNormAct2d
@@ -121,13 +122,13 @@ def _folded(model: nn.Module, probe: Tensor, dtype: torch.dtype) -> nn.Module:
     for parent in list(model.modules()):
         for name, norm in parent.named_children():
             if conv := pairs.get(norm):
-                stats = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+                stats: Any = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
                 conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *stats)
                 setattr(parent, name, getattr(norm, "act", nn.Identity()))
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             module.to(dtype)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def _fast(model: Logits, dtype: torch.dtype) -> Logits:
