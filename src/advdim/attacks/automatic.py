@@ -15,7 +15,7 @@ from advdim.attacks.hopskipjump import Hopping
 from advdim.attacks.interception import averaged
 from advdim.attacks.ledger import Ledger
 from advdim.attacks.rowwise import State, scaled, unit
-from advdim.attacks.search import Effort, Search, geometry_for
+from advdim.attacks.search import EFFORTS, Effort, Search, geometry_for
 from advdim.attacks.square import Squares
 from advdim.attacks.starts import from_other_classes
 from advdim.models.contract import Logits
@@ -47,6 +47,14 @@ class Automatic:
         if self.diagnosis.affine:
             return
 
+        rough = rows[predicted.isnan() & ledger.distance[rows].isfinite()]
+        if len(rough):  # come back along the ray, and search again from there
+            ledger.offer(
+                rough, ledger.judge.along_ray(ledger.part(rough), ledger.delta(rough), constraints, 0, 1, 8)
+            )
+            again = replace(self._rule(ledger), effort=replace(EFFORTS["default"], rivals=0))
+            self._search(ledger, rough, again, origin=ledger.delta(rough))
+
         suspect = ledger.distance[rows].isinf() | ("ranked" in findings)
         if constraints.norm == "l2" and not (
             constraints.quantize or constraints.subspace or self.diagnosis.stairs
@@ -55,7 +63,7 @@ class Automatic:
             farther = torch.where(
                 ledger.problem["sign"][rows] < 0, 4.0, 1.0
             )  # a target lies well past the nearest class
-            suspect |= ~((ratio > PLAUSIBLE[0]) & (ratio < PLAUSIBLE[1] * farther)) & (
+            suspect |= ((ratio < PLAUSIBLE[0]) | (ratio > PLAUSIBLE[1] * farther)) & (
                 ledger.distance[rows] > 0
             )
         if suspect.any():

@@ -24,6 +24,7 @@ from advdim.attacks.sparse import Manhattan, Sparse
 from advdim.models.contract import Logits
 
 DUALS = {"l2": "l2", "linf": "l1", "l1": "linf", "l0": "linf"}
+ROUGH_LANDING = 10  # Newton steps; by then they are so long that the example is far from the least
 LANDINGS = 24  # Newton steps after which a round gives up; sooner if the box leaves it no room
 
 
@@ -55,7 +56,7 @@ def geometry_for(constraints: Constraints) -> Geometry:
 class Search:
     """Problems carry their clean `logits` and the `safety` margin, and may carry an `origin` to start from.
 
-    `fit` comes back as the distance that the first gradient predicted.
+    `fit` comes back as the distance that the first gradient predicted, or NaN after a rough landing.
     """
 
     geometry: Geometry
@@ -119,7 +120,9 @@ class Search:
             "progress": torch.where(landing, 1.0, progress + ~fresh / length + stuck / 8),
             "bend": bend,
             "landings": (state["landings"] + 1 + LANDINGS / 3 * stuck) * landing,
-            "fit": afresh.where(first, state["fit"]),
+            "fit": afresh.where(first, state["fit"]).masked_fill(
+                state["landings"] > ROUGH_LANDING, torch.nan
+            ),
             "done": done | ((slope == 0) & ~ended) | (new["dropped"] & (new["rivals_left"] <= 0)),
         }
         return new
