@@ -100,7 +100,7 @@ def test_a_frozen_encoder_stays_frozen_and_out_of_the_checkpoint(photos, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["fast", "paper"])
-def test_training_examples_stop_at_the_boundary_or_at_their_reach(name):
+def test_training_examples_stop_once_fooled_or_at_their_reach(name):
     weight = torch.nn.functional.normalize(torch.randn(1, 12288))
     gaps, images = torch.tensor([0.5, 5.0, -1.0]), torch.full((3, 3, 64, 64), 0.5)
     images += gaps.view(3, 1, 1, 1) * weight.view(1, 3, 64, 64)
@@ -114,7 +114,11 @@ def test_training_examples_stop_at_the_boundary_or_at_their_reach(name):
         .flatten(1)
         .norm(dim=1)
     )
-    assert 0.5 <= lengths[0] <= 0.66 and lengths[1] == pytest.approx(2, rel=1e-3) and lengths[2] == 0
+    assert (
+        0.5 <= lengths[0] <= {"fast": 1.201, "paper": 0.511}[name]
+        and lengths[1] == pytest.approx(2, rel=1e-3)
+        and lengths[2] == 0
+    )
 
 
 def test_only_new_work_is_done(photos, tmp_path):

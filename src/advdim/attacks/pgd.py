@@ -36,7 +36,9 @@ class Descent:
     settings: PGD
     constraints: Constraints
     training: bool = False  # the last iterate is used whether or not it works, so it is not looked at
-    newton: bool = False  # step just past the linearized boundary, and never farther than `settings.step`
+    newton: float = (
+        0.0  # step this multiple of the way to the linearized boundary, and at most `settings.step`
+    )
 
     def start(self, problem: State) -> State:
         x = problem["x"]
@@ -52,7 +54,9 @@ class Descent:
         gradient = self.constraints.project(gradient)
         slope = size(gradient)
         length = (
-            (1.3 * gap / slope.clamp_min(TINY)).clamp(max=settings.step) if self.newton else settings.step
+            (self.newton * gap / slope.clamp_min(TINY)).clamp(max=settings.step)
+            if self.newton
+            else settings.step
         )
         moved = delta - scaled(gradient, length / slope.clamp_min(TINY))
         moved = scaled(moved, (settings.radius / size(moved).clamp_min(TINY)).clamp(max=1))

@@ -136,7 +136,7 @@ class Plan:
             source,
         )
         folder = job_folder(self.work, "train", *parts, [need.key for need in needs], self.device.type)
-        passes = 2.2 * epochs if not recipe else epochs * (4.4 + (3 if recipe.name == "fast" else 80))
+        passes = 2.2 * epochs if not recipe else epochs * (4.4 + (4 if recipe.name == "fast" else 80))
         cost = count * (0.6 if backbone in backbones.FROZEN and not recipe else passes)
         return Job(
             f"Train: {backbone}, {regime}, {resolution} px",

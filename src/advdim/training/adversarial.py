@@ -15,15 +15,15 @@ from advdim.models.contract import Logits
 
 PAPER = PGD(step=0.01, steps=200)
 PAPER_REACH = (PAPER.step * PAPER.steps) ** 2 / (3 * 64**2)  # as an MSE, at the paper's lowest resolution
-FAST_STEPS = 3
+FAST_STEPS, FAST_STRIDE = 5, 4.0
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Both recipes stop at the boundary, or at the end of their reach.
+    """Both recipes stop once the network is fooled, or at the end of their reach.
 
     The paper's takes up to 200 fixed steps, so its reach in MSE shrinks with resolution. The fast one
-    takes up to three Newton steps, and reaches the MSE `reach` at every resolution.
+    takes up to five long Newton steps, and reaches the MSE `reach` at every resolution.
     """
 
     name: str = "fast"
@@ -36,7 +36,9 @@ class Recipe:
         radius = self.radius(images[0].numel())
         rule = Descent(PAPER, Constraints(), training=True)
         if self.name == "fast":
-            rule = Descent(PGD(radius * 0.6, FAST_STEPS, radius), Constraints(), training=True, newton=True)
+            rule = Descent(
+                PGD(radius * 0.6, FAST_STEPS, radius), Constraints(), training=True, newton=FAST_STRIDE
+            )
         ones = images.new_ones(len(images))
         problem = {"x": images, "label": labels, "sign": ones, "safety": 0 * ones}
         found = Engine(len(images), fixed_shape=images.is_cuda).solve(rule, model, problem)
