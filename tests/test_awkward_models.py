@@ -151,6 +151,17 @@ def test_scores_that_depend_on_the_batch_are_attacked_one_at_a_time():
     assert "batch" in result.findings and (alone.argmax(1) != result.prediction).all()
 
 
+def test_huge_logits_on_noise_do_not_inflate_the_margin():
+    net, images = linear(), 0.45 + 0.1 * torch.rand(4, 3, 4, 4)
+
+    def model(x):
+        # Rounding that differs by batch size, in proportion to logits that explode away from the photos.
+        gain = 1 + 1e8 * (x.flatten(1).std(1, keepdim=True) > 0.22)
+        return net(x) * gain * (1 + 2e-7 * (len(x) > 1))
+
+    assert_near(advdim.attack(model, images).distance, optimum(net, images), 0.05)
+
+
 def test_an_ordinary_model_triggers_nothing():
     images = torch.rand(32, 3, 12, 12)
     assert advdim.attack(convnet(), images).findings == {}

@@ -63,7 +63,7 @@ def accelerate(
         try:
             candidate = build()
             logits, gradient = linearize(candidate, probe)
-            agrees = (logits - truth).abs().max() <= tolerance * truth.abs().max()
+            agrees = ((logits - truth).abs().amax(1) <= tolerance * truth.abs().amax(1)).all()
             return candidate if agrees and gradient(lambda z: z[:, 0] - z[:, 1]).any() else None
         except Exception as error:  # any model may object to any of this, and must still run
             log.info("Acceleration skipped: %s", error)

@@ -44,16 +44,18 @@ def diagnose(model: Model, images: Tensor) -> Diagnosis:
     if not alone[0].isfinite().any() or alone[0].isnan().any():
         raise InputError("The model returns NaN for a clean image. It must take pixels in [0,1].")
     check_classes(alone.shape[1])
-    scale = float(alone.nan_to_num(0, 0, 0).abs().max())
+    # Logits on noise can be a million times those on a photo, so each image is held to its own scale.
+    scales = alone.nan_to_num(0, 0, 0).abs().amax(1).clamp_min(1e-3)
 
-    def apart(a: Tensor, b: Tensor) -> float:
-        return float((a - b).nan_to_num(0, 0, 0).abs().max())
+    def apart(other: Tensor) -> Tensor:
+        return (other - alone[: len(other)]).nan_to_num(0, 0, 0).abs().amax(1) / scales[: len(other)]
 
-    jitter = 0.0 if logits is None else apart(logits, alone)
-    if apart(each(logits_of, probe[:1]), alone[:1]) > 1e-5 * scale or jitter > 1e-3 * scale:
+    wobble = 0.0 if logits is None else float(apart(logits)[0])
+    jitter = wobble * float(scales[0])
+    if apart(each(logits_of, probe)).max() > 1e-4 or wobble > 1e-3:
         # A model may be random only now and then, so look longer before blaming the batch.
-        again = max(apart(each(logits_of, probe), alone) for _ in range(8))
-        findings.append("random" if again > 1e-5 * scale else "batch")
+        again = max(float(apart(each(logits_of, probe)).max()) for _ in range(8))
+        findings.append("random" if again > 1e-4 else "batch")
         jitter = 0.0
 
     surrogate, dead = None, not gradient.any()
@@ -78,7 +80,8 @@ def diagnose(model: Model, images: Tensor) -> Diagnosis:
     affine = (
         set(findings) <= {"probabilities"}
         and float(size(gradient[:1] - gradient[1:])) < slack
-        and float((dot(gradient[:1], probe[1:] - probe[:1]) - gap[1] + gap[0]).abs()) < slack + 1e-5 * scale
+        and float((dot(gradient[:1], probe[1:] - probe[:1]) - gap[1] + gap[0]).abs())
+        < slack + 1e-5 * float(scales.max())
     )
     if affine:  # a long sum loses digits even where its total is small
         jitter = max(jitter, 1e-8 * float(size(gradient * probe).max()) * (4 + probe[0].numel() ** 0.5 / 8))
