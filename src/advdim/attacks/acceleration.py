@@ -16,11 +16,13 @@ from advdim import devices, storage
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.engine import Engine
 from advdim.attacks.goal import linearize
+from advdim.attacks.kernels import quicken
 from advdim.models.contract import Logits, Model
 
 TYPICAL_STEPS = 25
 COMPILE_AFTER = {"cuda": 120.0, "cpu": 2400.0}  # seconds of eager work that repay a compilation
 REDUCE_FROM = 2**23  # bytes of activations in a batch; under that, casting costs more than it saves
+TRIAL_FROM = 6  # attacks
 WORTHWHILE = 1.25  # speed-up that a trial must show
 log = logging.getLogger(__name__)
 
@@ -49,11 +51,7 @@ def accelerate(
 ) -> Accelerated:
     """Fold, reduce the precision and compile, each only if the outputs agree and the job repays it."""
     reference = diagnosis.wrap(model)
-    if (
-        not isinstance(model, nn.Module)
-        or diagnosis.affine
-        or set(diagnosis.findings) - {"probabilities", "rounding"}
-    ):
+    if not isinstance(model, nn.Module) or diagnosis.affine or not diagnosis.ordinary:
         return Accelerated(reference)
     probe = torch.cat([probe[:1], torch.rand_like(probe[:1])])[: engine.slots]
     with torch.no_grad():
@@ -69,25 +67,36 @@ def accelerate(
             log.info("Acceleration skipped: %s", error)
             return None
 
-    def folded(dtype: torch.dtype) -> Logits:
-        return _fast(diagnosis.wrap(_folded(model, probe, dtype)), dtype)
+    def folded(dtype: torch.dtype, amend: Callable[[nn.Module], nn.Module] = lambda copy: copy) -> Logits:
+        return _fast(diagnosis.wrap(amend(_folded(model, probe, dtype))), dtype)
 
-    best = Accelerated(checked(lambda: folded(torch.float32), 1e-3) or reference)
-    reduced = _reduced_precision(probe.device)
-    batch = probe[:1].expand(min(engine.slots, attacks), -1, -1, -1).contiguous()
-    key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__)
-    large = attacks >= 8 and diagnosis.bytes_per_image * len(batch) >= REDUCE_FROM
-    if reduced and large and (half := checked(lambda: folded(reduced), 0.03)):
-        speedup = _remembered((*key, "half"), lambda: _seconds(best.model, batch) / _seconds(half, batch))
-        if speedup >= WORTHWHILE:
-            best = Accelerated(half, str(reduced).removeprefix("torch."))
+    def seconds(name: str, candidate: Logits, count: int) -> float:
+        batch = probe[:1].expand(count, -1, -1, -1).contiguous()
+        key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__, name)
+        return _remembered(key, lambda: _seconds(candidate, batch))
+
+    best = plain = Accelerated(checked(lambda: folded(torch.float32), 1e-3) or reference)
+    on_cpu, count = probe.device.type == "cpu", min(engine.slots, attacks)
+    if attacks >= TRIAL_FROM and diagnosis.bytes_per_image * count >= REDUCE_FROM:
+        # A trial must stay cheap beside the job, and a CPU is full at a small batch.
+        few = min(count, 4) if on_cpu else count
+        least = seconds("float32", plain.model, few)
+        reduced = _reduced_precision(probe.device)
+        half = reduced and checked(lambda: folded(reduced), 0.03)
+        if half and (spent := seconds("half", half, few)) * WORTHWHILE < least:
+            best = plain = Accelerated(half, str(reduced).removeprefix("torch."))
+            least = spent
+        # A GPU's own library already chooses among such kernels.
+        quick = on_cpu and checked(lambda: folded(torch.float32, quicken), 1e-4)
+        if quick and seconds("kernels", quick, few) < least:
+            best = Accelerated(quick)
 
     if attacks >= 16 * engine.slots and not diagnosis.findings:
-        eager = _remembered((*key, "eager"), lambda: _seconds(best.model, batch))
-        if eager * TYPICAL_STEPS * attacks / len(batch) > COMPILE_AFTER.get(probe.device.type, torch.inf):
-            compiled = _compiled(best.model, len(batch))
-            if _remembered((*key, "compiled"), lambda: eager / _seconds(compiled, batch)) >= WORTHWHILE:
-                best = Accelerated(compiled, best.precision, compiled=True)
+        eager = seconds(f"eager {best.precision}", best.model, count)
+        if eager * TYPICAL_STEPS * attacks / count > COMPILE_AFTER.get(probe.device.type, torch.inf):
+            compiled = _compiled(plain.model, count)
+            if seconds(f"compiled {plain.precision}", compiled, count) * WORTHWHILE < eager:
+                best = Accelerated(compiled, plain.precision, compiled=True)
     return best
 
 
@@ -134,7 +143,7 @@ def _folded(model: nn.Module, probe: Tensor, dtype: torch.dtype) -> nn.Module:
 def _fast(model: Logits, dtype: torch.dtype) -> Logits:
     def logits(images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            return model(images.contiguous(memory_format=torch.channels_last))
+            return model(images)
 
     return logits
 
@@ -147,7 +156,7 @@ def _compiled(model: Logits, slots: int) -> Logits:
 
 def _seconds(model: Logits, batch: Tensor) -> float:
     times = []
-    for _ in range(3):
+    for _ in range(2 if batch.device.type == "cpu" else 4):
         start = time.perf_counter()
         float(linearize(model, batch)[1](lambda z: z[:, 0]).sum())  # reading the sum waits for the device
         times.append(time.perf_counter() - start)
@@ -155,7 +164,7 @@ def _seconds(model: Logits, batch: Tensor) -> float:
 
 
 def _remembered(key: tuple[object, ...], trial: Callable[[], float]) -> float:
-    """A trial's result, kept on disk: timings vary, and the same seed must give the same rows."""
+    """A trial's seconds, kept on disk: timings vary, and the same seed must give the same rows."""
     path = storage.cache_folder() / "trials" / f"{storage.key_of(key)}.json"
     if path.exists():
         return json.loads(path.read_text())
@@ -164,5 +173,5 @@ def _remembered(key: tuple[object, ...], trial: Callable[[], float]) -> float:
         storage.write_text(path, json.dumps(result))
     except Exception as error:  # no compiler, no memory for the batch, a read-only cache
         log.info("Trial skipped: %s", error)
-        return 0.0
+        return torch.inf
     return result
