@@ -6,6 +6,8 @@ import pytest
 import timm
 import torch
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -122,15 +124,30 @@ def test_pickled_code_is_never_run(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_the_real_codec_decides_and_the_stand_in_follows_it():
-    images = (
-        torch.nn.functional.interpolate(torch.rand(1, 3, 5, 5), (20, 27), mode="bilinear") * 255
-    ).round() / 255
-    file = io.BytesIO()
-    Image.fromarray((images[0] * 255).round().byte().permute(1, 2, 0).numpy()).save(file, "JPEG", quality=40)
-    real = torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)[None] / 255
-    assert JPEG(40)(images).equal(real) and JPEG(40)(images.clone().requires_grad_()).equal(real)
-    assert (JPEG(40).stand_in(images * 255) / 255 - real).abs().mean() < (images - real).abs().mean() / 2
+@given(st.sampled_from([1, 3]), st.integers(1, 40), st.integers(1, 40), st.integers(1, 100))
+def test_jpeg_equals_the_real_codec_with_and_without_a_gradient(channels, height, width, quality):
+    image, file = on_grid(1, channels, height, width), io.BytesIO()
+    levels = (image[0] * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
+    Image.fromarray(levels).save(file, "JPEG", quality=quality)
+    real = torch.from_numpy(np.atleast_3d(np.array(Image.open(file)))).permute(2, 0, 1)[None] / 255
+    with torch.no_grad():
+        assert JPEG(quality)(image).equal(real)
+    assert JPEG(quality)(image.requires_grad_()).equal(real)
+
+
+def test_the_gradient_through_jpeg_predicts_the_real_codec():
+    images, weights, codec = (
+        (0.3 + 0.4 * on_grid(4, 3, 32, 27)).requires_grad_(),
+        torch.randn(4, 3, 32, 27),
+        JPEG(75),
+    )
+    (gradient,) = torch.autograd.grad((codec(images) * weights).sum(), images)
+    with torch.no_grad():
+        gain = ((codec(images + 0.02 * gradient) - codec(images)) * weights).sum()
+        blind = (
+            (codec(images + 0.02 * weights * gradient.norm() / weights.norm()) - codec(images)) * weights
+        ).sum()
+    assert gain > blind and 0.5 < gain / (0.02 * gradient.square().sum()) < 1.5
 
 
 def test_attacks_go_through_jpeg():

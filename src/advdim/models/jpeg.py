@@ -1,7 +1,12 @@
-"""The JPEG defense: the real codec forward, and a differentiable stand-in backward."""
+"""The JPEG defense.
+
+A pass with no gradient, as every verification is, goes through the real codec. A pass with one repeats
+libjpeg's integer arithmetic in tensors, bit for bit, so that a GPU does not wait for the host.
+"""
+
+from typing import Any
 
 import numpy as np
-import scipy.fft
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,8 +14,20 @@ from torch.nn import functional
 from advdim.data.codec import compressed, through_jpeg
 from advdim.errors import InputError
 
-TO_YCC = torch.tensor([[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]])
-FLOOR = 0.1  # the stand-in's slope at the center of a quantization bin
+# The fixed-point constants are those of the Independent JPEG Group's codec.
+TO_YCC = ((19595, 38470, 7471), (-11059, -21709, 32768), (32768, -27439, -5329))  # in 2^-16
+TO_RGB = ((65536, 0, 91881), (65536, -22554, -46802), (65536, 116130, 0))
+HALF_COSINES = (  # the left half of the DCT's matrix times the root of 8, in 2^-13
+    (8192, 8192, 8192, 8192),
+    (11363, 9633, 6437, 2260),
+    (10703, 4433, -4433, -10703),
+    (9633, -2259, -11362, -6436),
+    (8192, -8192, -8192, 8192),
+    (6437, -11362, 2261, 9633),
+    (4433, -10704, 10704, -4433),
+    (2260, -6436, 9633, -11363),
+)
+FLOOR = 0.1  # the surrogate's slope at the center of a quantization bin
 
 
 class JPEG(nn.Module):
@@ -25,12 +42,12 @@ class JPEG(nn.Module):
             raise InputError(f"JPEG quality must be between 1 and 100, got {quality}.")
         self.quality = quality
         tables = compressed(np.zeros((8, 8, 3), np.uint8), quality).quantization  # type: ignore[attr-defined]
-        cosines = torch.from_numpy(scipy.fft.dct(np.eye(8), norm="ortho", axis=0)).float()
-        buffers = {
-            "tables": torch.tensor([tables[0], tables[1]]).float(),
-            "cosines": torch.kron(cosines, cosines.contiguous()),
-            "to_ycc": TO_YCC.clone(),
-            "to_rgb": TO_YCC.inverse(),
+        half = torch.tensor(HALF_COSINES)
+        buffers = {  # integers, which a change of the model's precision leaves alone
+            "tables": torch.tensor([tables[0], tables[1]]).view(2, 8, 8),
+            "cosines": torch.cat([half, half.flip(1) * (-1) ** torch.arange(8)[:, None]], 1),
+            "to_ycc": torch.tensor(TO_YCC),
+            "to_rgb": torch.tensor(TO_RGB),
         }
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)
@@ -40,30 +57,95 @@ class JPEG(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         levels = (images.detach() * 255).round().clamp(0, 255)
-        real = through_jpeg(levels.to(torch.uint8), self.quality) / 255
-        if not images.requires_grad:
-            return real.contiguous()
-        with torch.autocast(images.device.type, enabled=False):
-            change = self.stand_in(levels + 255 * (images - images.detach())) / 255
-        return real + (change - change.detach())
+        if not torch.is_grad_enabled():
+            return (through_jpeg(levels.to(torch.uint8), self.quality) / 255).contiguous()
+        return _Surrogate.apply(images, levels, self)
 
-    def stand_in(self, levels: Tensor) -> Tensor:
-        """The codec in floating point. Its rounding is steep near a bin's edge, where a nudge pays off."""
-        height, width = levels.shape[-2:]
-        padded = functional.pad(levels, (0, -width % 16, 0, -height % 16), mode="replicate") - 128
+    def round_trip(self, levels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The decoded levels, and how far each coefficient lay from the center of its bin."""
+        height, width = levels.shape[2:]
+        planes = levels.to(torch.float64, memory_format=torch.contiguous_format) - 128
         if levels.shape[1] == 1:
-            return self._quantized(padded, self.tables[0])[..., :height, :width] + 128
-        ycc = torch.einsum("ij,njhw->nihw", self.to_ycc, padded)
-        luma = self._quantized(ycc[:, :1], self.tables[0])
-        chroma = self._quantized(functional.avg_pool2d(ycc[:, 1:], 2), self.tables[1])
-        ycc = torch.cat([luma, functional.interpolate(chroma, scale_factor=2, mode="bilinear")], 1)
-        return torch.einsum("ij,njhw->nihw", self.to_rgb, ycc)[..., :height, :width] + 128
+            gray, offsets = self._quantized(planes, 0)
+            return gray + 128, [offsets]
+        ycc = _mixed(self.to_ycc.double() / 2**16, planes)
+        luma, luma_offsets = self._quantized(ycc[:, :1].add_(0.5).floor_(), 0)
+        chroma = functional.pad(
+            ycc[:, 1:].add_(0.5 - 2**-16).floor_(), (0, -width % 16, 0, height % 2), "replicate"
+        )
+        chroma = functional.avg_pool2d(chroma, 2)
+        # Both ways, the codec rounds ties up in every other column.
+        odd = torch.arange(max(width, chroma.shape[3]), device=levels.device) % 2
+        chroma, chroma_offsets = self._quantized(chroma.add_((1 + odd[: chroma.shape[3]]) / 4).floor_(), 1)
+        smooth = "bilinear" if width > 4 else "nearest"
+        chroma = functional.interpolate(chroma[..., : (width + 1) // 2], scale_factor=2, mode=smooth)
+        chroma = chroma[..., :height, :width].add_((8 - odd[:width]) / 16).floor_()
+        rgb = _mixed(self.to_rgb.double() / 2**16, torch.cat([luma, chroma], 1))
+        return rgb.add_(128.5).floor_().clamp_(0, 255), [luma_offsets, chroma_offsets]
 
-    def _quantized(self, planes: Tensor, table: Tensor) -> Tensor:
-        count, channels, height, width = planes.shape
-        tiles = planes.reshape(count, channels, height // 8, 8, width // 8, 8).transpose(3, 4)
-        bins = tiles.flatten(4) @ self.cosines.T / table
-        nearest = bins.detach().round()
-        slope = FLOOR + (1 - FLOOR) * 12 * (bins.detach() - nearest) ** 2  # averages to 1 over a bin
-        restored = (nearest + slope * (bins - bins.detach())) * table @ self.cosines
-        return restored.view(tiles.shape).transpose(3, 4).reshape(planes.shape)
+    def _quantized(self, planes: Tensor, table: int) -> tuple[Tensor, Tensor]:
+        height, width = planes.shape[2:]
+        padded, cosines = (
+            functional.pad(planes, (0, -width % 8, 0, -height % 8), "replicate"),
+            self.cosines.double(),
+        )
+        values = _across(cosines / 2**11, padded).add_(0.5).floor_()
+        values = _down(cosines / 2**15, values).add_(0.5).floor_()
+        steps = self.tables[table].repeat(padded.shape[2] // 8, padded.shape[3] // 8).double()
+        bins = values.div_(8 * steps)
+        nearest = (bins * (1 + 1e-12)).round_()  # ties go away from zero
+        values = _down(cosines.T / 2**11, nearest * steps).add_(0.5).floor_()
+        values = _across(cosines.T / 2**18, values).add_(0.5).floor_()
+        return values.clamp_(-128, 127)[..., :height, :width], bins.sub_(nearest).float()
+
+    def pulled_back(self, gradient: Tensor, offsets: list[Tensor]) -> Tensor:
+        """The gradient through a codec whose rounding is steep near a bin's edge, where a nudge pays off."""
+        cosines = self.cosines / (2**13 * 8**0.5)
+
+        def through_bins(planes: Tensor, offset: Tensor) -> Tensor:
+            height, width = planes.shape[2:]
+            padded = functional.pad(planes, (0, offset.shape[3] - width, 0, offset.shape[2] - height))
+            slope = FLOOR + (1 - FLOOR) * 12 * offset**2  # averages to 1 over a bin
+            values = _down(cosines, _across(cosines, padded)) * slope
+            return _down(cosines.T, _across(cosines.T, values))[..., :height, :width]
+
+        if gradient.shape[1] == 1:
+            return through_bins(gradient, offsets[0])
+        height, width = gradient.shape[2:]
+        ycc = _mixed(self.to_rgb.T / 2**16, gradient)
+        half = ((height + 1) // 2, (width + 1) // 2)
+        chroma = through_bins(
+            functional.interpolate(ycc[:, 1:], half, mode="bilinear", antialias=True), offsets[1]
+        )
+        chroma = functional.interpolate(chroma, scale_factor=2)[..., :height, :width]
+        return _mixed(self.to_ycc.T / 2**16, torch.cat([through_bins(ycc[:, :1], offsets[0]), chroma], 1))
+
+
+class _Surrogate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, levels: Tensor, codec: JPEG) -> Tensor:
+        decoded, context.offsets = codec.round_trip(levels)
+        context.codec = codec
+        return decoded.float() / 255
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.codec.pulled_back(gradient.contiguous(), context.offsets), None, None
+
+
+def _mixed(matrix: Tensor, planes: Tensor) -> Tensor:
+    """A change of color space. Matrix kernels are slow at this shape."""
+    columns = matrix.T[..., None, None]
+    return (
+        (planes[:, :1] * columns[0]).addcmul_(planes[:, 1:2], columns[1]).addcmul_(planes[:, 2:], columns[2])
+    )
+
+
+def _across(matrix: Tensor, planes: Tensor) -> Tensor:
+    """`matrix` applied to each row of each 8x8 block."""
+    return (planes.reshape(-1, 8) @ matrix.T).view(planes.shape)
+
+
+def _down(matrix: Tensor, planes: Tensor) -> Tensor:
+    strips = planes.reshape(-1, 8, planes.shape[3])
+    return torch.bmm(matrix.expand(len(strips), 8, 8), strips).view(planes.shape)
