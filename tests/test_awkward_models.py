@@ -7,7 +7,7 @@ from torch import nn
 from truth import assert_near, convnet, linear, on_grid, optimum
 
 import advdim
-from advdim.attacks import automatic
+from advdim.attacks import automatic, blackbox
 from advdim.attacks.attacker import Attacker
 
 
@@ -136,11 +136,24 @@ def test_the_spot_check_catches_a_misleading_gradient(monkeypatch):
         path = 0.3 * real(x) + decoy(x)
         return real(x).detach() + path - path.detach()
 
-    monkeypatch.setattr(automatic, "SPOT_SHARE", 10)
+    monkeypatch.setattr(blackbox, "SPOT_SHARE", 10)
     monkeypatch.setattr(automatic, "PLAUSIBLE", (0, torch.inf))
     result = advdim.attack(model, images)
     assert "spot_check" in result.findings
     assert_near(result.distance, optimum(real, images), 0.1)
+
+
+def test_two_linear_classes_do_not_make_a_linear_model():
+    straight, bent, images = linear((3, 12, 12), classes=2), convnet(), torch.rand(2, 3, 12, 12)
+    assert Attacker(straight, images, attacks=1).diagnosis.affine
+    assert not Attacker(lambda x: torch.cat([straight(x), bent(x)], 1), images, attacks=1).diagnosis.affine
+
+
+def test_two_constant_classes_do_not_hide_the_gradient():
+    net, images = linear(), torch.rand(4, 3, 4, 4)
+    result = advdim.attack(lambda x: torch.cat([x.new_full((len(x), 2), -1e3), net(x)], 1), images)
+    assert result.findings == {}
+    assert_near(result.distance, optimum(net, images), 0.01)
 
 
 def test_scores_that_depend_on_the_batch_are_attacked_one_at_a_time():

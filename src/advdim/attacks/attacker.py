@@ -4,30 +4,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from advdim import devices
-from advdim.attacks import subspaces
+from advdim.attacks import blackbox, outside
 from advdim.attacks.acceleration import Accelerated, accelerate, engine_for
 from advdim.attacks.automatic import SEARCH_DRAWS, Automatic
 from advdim.attacks.constraints import Constraints
 from advdim.attacks.diagnosis import diagnose
-from advdim.attacks.engine import Rule
 from advdim.attacks.goal import linearize, margin
-from advdim.attacks.hopskipjump import Hopping, HopSkipJump
+from advdim.attacks.hopskipjump import HopSkipJump
 from advdim.attacks.interception import averaged
 from advdim.attacks.judge import AFFINE_MARGIN, DEEP_MARGIN, Judge
 from advdim.attacks.ledger import Ledger
 from advdim.attacks.pgd import PGD, Descent
-from advdim.attacks.rowwise import State, size
+from advdim.attacks.rowwise import size
 from advdim.attacks.search import EFFORTS
-from advdim.attacks.simba import Probing, SimBA
-from advdim.attacks.square import Square, Squares
-from advdim.attacks.starts import from_other_classes
+from advdim.attacks.simba import SimBA
+from advdim.attacks.square import Square
 from advdim.errors import InputError, choose
-from advdim.models.contract import Logits, Model, evaluating, in_float32, scores_of
+from advdim.models.contract import Logits, Model, evaluating, in_float32
 
 Method = str | PGD | SimBA | Square | HopSkipJump | Callable[..., Tensor]
 NAMED: dict[str, Method] = {
@@ -37,7 +36,6 @@ NAMED: dict[str, Method] = {
     "square": Square(),
     "hopskipjump": HopSkipJump(),
 }
-TRIM_QUERIES = 8
 PROBE_SEED = 0x5EED_D1A6  # not a seed that people use, or the probe's noise could be their own first image
 
 
@@ -60,19 +58,6 @@ def resolve_method(method: Method, constraints: Constraints) -> Method:
     if getattr(method, "queries", 100) < 50:
         raise InputError(f"{name} needs a budget of at least 50 queries.")
     return method
-
-
-class _AsModule(torch.nn.Module):
-    """What an outside attack is handed: a module that returns logits, as other libraries expect."""
-
-    def __init__(self, logits: Logits, device: torch.device) -> None:
-        super().__init__()
-        self.logits = logits
-        self.anchor = torch.nn.Parameter(torch.empty(0, device=device))  # they read the device from it
-        self.eval()
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.logits(images)
 
 
 class Attacker:
@@ -141,6 +126,7 @@ class Attacker:
         effort: str = "default",
         seed: int = 0,
         spot_queries: int = 0,
+        guide: Ledger | None = None,
     ) -> Ledger:
         """Leave `label`, or reach it where `targeted`. `logits` are those of the clean images."""
         method = resolve_method(method, constraints)
@@ -164,8 +150,12 @@ class Attacker:
             ledger.distance[((logits.argmax(1) == label) == targeted)] = 0.0
             ledger.offer(ledger.rows, torch.zeros_like(x), ledger.distance.isinf() & self.random)
             rows = ledger.rows[ledger.distance.isinf()]
-            if len(rows):
-                self._dispatch(ledger, rows, method, effort, spot_queries)
+            if len(rows) and isinstance(method, str):
+                Automatic(self.diagnosis, self.fast, EFFORTS[effort], self.probe, spot_queries)(
+                    ledger, rows, guide
+                )
+            elif len(rows):
+                self._dispatch(ledger, rows, method, spot_queries)
             # Off the grid, the search starts from the rounded image, and distance counts from the real one.
             off = ~on_grid & ledger.distance.isfinite()
             ledger.distance[off] = size(ledger.examples[off] - images[off], constraints.norm)
@@ -175,78 +165,30 @@ class Attacker:
         model = self.diagnosis.surrogate or model
         return averaged(model, SEARCH_DRAWS) if self.random else model
 
-    def _dispatch(self, ledger: Ledger, rows: Tensor, method: Method, effort: str, spot_queries: int) -> None:
-        constraints, problem = ledger.constraints, ledger.part(rows)
-
-        def solve(rule: Rule, model: Logits, part: State, at: Tensor, capture: bool = False) -> State:
-            found = self.engine.solve(rule, model, part, capture=capture)
-            ledger.steps[at] += found["steps"]
-            return found
-
-        def trim(halvings: int) -> None:
-            held = rows[ledger.distance[rows].isfinite()]
-            ledger.offer(
-                held, self.judge.along_ray(ledger.part(held), ledger.delta(held), constraints, 0, 1, halvings)
-            )
-            ledger.steps[held] += halvings
-
-        if isinstance(method, str):
-            auto = Automatic(
-                self.diagnosis,
-                self.engine,
-                self.fast,
-                self.reference,
-                EFFORTS[effort],
-                self.probe,
-                spot_queries,
-            )
-            auto(ledger, rows)
-        elif isinstance(method, PGD):
-            if "no_gradient" in self.diagnosis.findings:
-                raise InputError("The model gives no gradient, which PGD needs. Use method 'auto'.")
-            rule = Descent(method, constraints)
-            # The error of bfloat16 is as large as several of PGD's steps.
-            model = self.reference if self.fast.precision == "bfloat16" else self.fast.model
-            found = solve(rule, self._differentiable(model), problem, rows, not self.diagnosis.findings)
-            ledger.steps[rows] -= 1  # the last pass only looks
-            ledger.offer_or_lengthen(rows, found["best"], found["distance"].isfinite())
-            if method.bisect:
-                trim(12)
+    def _dispatch(self, ledger: Ledger, rows: Tensor, method: Any, spot_queries: int) -> None:
+        if isinstance(method, PGD):
+            self._descend(ledger, rows, method)
         elif isinstance(method, SimBA):
-            shape = problem["x"].shape[1:]
-            basis = constraints.subspace or subspaces.dct(shape, min(shape.numel(), method.queries // 2))
-            probing = Probing(method, constraints, basis.to(self.device), method.queries - TRIM_QUERIES)
-            found = solve(probing, self.reference, problem, rows)
-            ledger.offer(rows, found["best"], found["distance"].isfinite())
-            trim(TRIM_QUERIES)
+            blackbox.simba(ledger, rows, method)
         elif isinstance(method, Square):
-            found = solve(Squares(constraints, method.queries), self.reference, problem, rows)
-            ledger.offer(rows, found["best"], found["distance"].isfinite())
+            blackbox.square(ledger, rows, method.queries)
         elif isinstance(method, HopSkipJump):
-            from_other_classes(ledger, rows, self.probe)
-            ledger.steps[rows] += 11
-            rows = rows[ledger.distance[rows].isfinite()]
-            hopping = Hopping(constraints, method.queries - 11, self.engine.slots)
-            found = solve(hopping, self.reference, ledger.part(rows) | {"origin": ledger.delta(rows)}, rows)
-            ledger.offer(rows, found["best"])
+            blackbox.hop(ledger, rows, method.queries, self.probe)
         else:
-            self._outside(ledger, rows, method)
+            outside.run(ledger, rows, method, self._differentiable(self.reference))
+        # The distances stay those of the method that was asked for.
+        if spot_queries and blackbox.spot_check(ledger, rows, spot_queries, keep=False):
+            ledger.findings["outdone"] = len(rows)
 
-    def _outside(self, ledger: Ledger, rows: Tensor, method: Callable[..., Tensor]) -> None:
-        model = _AsModule(self._differentiable(self.reference), self.device)
-        for targeted in (False, True):
-            chosen = rows[(ledger.problem["sign"][rows] < 0) == targeted]
-            for batch in chosen.split(self.engine.slots) if len(chosen) else ():
-                x, label = ledger.problem["x"][batch], ledger.problem["label"][batch]
-                with torch.enable_grad():
-                    output = method(model, x.clone(), label, **({"targeted": True} if targeted else {}))
-                examples = scores_of(output).detach().to(x)
-                if examples.shape != x.shape:
-                    raise InputError(
-                        f"Expected the attack to return {tuple(x.shape)}, got {tuple(examples.shape)}."
-                    )
-                delta = examples.nan_to_num() - x
-                # Other attacks stop on the boundary itself, short of our margin. A real miss stays a miss.
-                near = self.judge.fooled(ledger.constraints.point(x, delta * 1.03), ledger.part(batch))
-                ledger.offer(batch, delta)
-                ledger.offer_or_lengthen(batch, delta, near)
+    def _descend(self, ledger: Ledger, rows: Tensor, method: PGD) -> None:
+        if "no_gradient" in self.diagnosis.findings:
+            raise InputError("The model gives no gradient, which PGD needs. Use method 'auto'.")
+        # The error of bfloat16 is as large as several of PGD's steps.
+        model = self._differentiable(self.reference if self.fast.precision == "bfloat16" else self.fast.model)
+        found = ledger.solve(
+            rows, Descent(method, ledger.constraints), model, capture=self.diagnosis.ordinary
+        )
+        ledger.steps[rows] -= 1  # the last pass only looks
+        ledger.offer_or_lengthen(rows, found["best"], found["distance"].isfinite())
+        if method.bisect:
+            ledger.trim(rows, 12)

@@ -6,77 +6,93 @@ import torch
 from torch import Tensor
 
 from advdim import devices
+from advdim.attacks import blackbox
 from advdim.attacks.acceleration import Accelerated
 from advdim.attacks.coupled import Coupled
 from advdim.attacks.diagnosis import Diagnosis
-from advdim.attacks.engine import Engine, Rule
-from advdim.attacks.geometry import Euclidean, Stairs
-from advdim.attacks.hopskipjump import Hopping
+from advdim.attacks.geometry import Euclidean, Grid, Stairs
 from advdim.attacks.interception import averaged
 from advdim.attacks.ledger import Ledger
 from advdim.attacks.rowwise import State, scaled, unit
 from advdim.attacks.search import EFFORTS, Effort, Search, geometry_for
-from advdim.attacks.square import Squares
 from advdim.attacks.starts import from_other_classes
-from advdim.models.contract import Logits
 
 # A linear model's passes are cheap, and its optimum is within reach.
 AFFINE = Effort(40, 1500, 100, tolerance=1e-4, exhaustive=True)
 PLAUSIBLE = (0.25, 25.0)  # distance found over distance predicted by the first gradient, on ordinary networks
+GRID_BEGIN = 0.75
 SEARCH_DRAWS = 8
 FREE_QUERIES = 10_000
-SPOT_IMAGES, SPOT_SHARE, SPOT_RADIUS = 3, 0.04, 0.9
 
 
 @dataclass(frozen=True)
 class Automatic:
     diagnosis: Diagnosis
-    engine: Engine
     fast: Accelerated
-    reference: Logits
     effort: Effort
     spare: Tensor  # images to start from, besides the batch's own
     spot_queries: int  # the least that the spot check spends on each of its images
 
-    def __call__(self, ledger: Ledger, rows: Tensor) -> None:
-        findings, constraints = self.diagnosis.findings, ledger.constraints
-        if "no_gradient" in findings:
+    def __call__(self, ledger: Ledger, rows: Tensor, guide: Ledger | None = None) -> None:
+        """`guide` holds float examples of the same problems, for an 8-bit search to start from."""
+        if "no_gradient" in self.diagnosis.findings:
             self._gradient_free(ledger, rows)
+            blackbox.spot_check(ledger, rows, self.spot_queries)
             return
-        predicted = self._search(ledger, rows, self._rule(ledger))
-        if self.diagnosis.affine:
-            return
+        rule, predicted = self._rule(ledger), torch.ones_like(ledger.distance)
+        usual = replace(rule, effort=EFFORTS["default"])
+        if isinstance(rule.geometry, Grid) and self.diagnosis.ordinary and not self.diagnosis.affine:
+            self._from_floats(ledger, rows, rule, guide)
+        # A quick search that fails gets the usual one, which costs far less than the remedies.
+        for attempt in [rule, usual] if rule.effort.steps < usual.effort.steps else [rule]:
+            waiting = rows[ledger.distance[rows].isinf()]
+            if not len(waiting):
+                break
+            found = self._search(ledger, waiting, attempt)
+            predicted[waiting], rough = found["fit"], ledger.held(waiting[found["rough"]])
+            if len(rough):  # come back along the ray, and search again from there
+                ledger.trim(rough, 8)
+                self._search(ledger, rough, usual.without_rivals(), origin=ledger.delta(rough))
 
-        rough = rows[predicted.isnan() & ledger.distance[rows].isfinite()]
-        if len(rough):  # come back along the ray, and search again from there
-            ledger.offer(
-                rough, ledger.judge.along_ray(ledger.part(rough), ledger.delta(rough), constraints, 0, 1, 8)
-            )
-            again = replace(self._rule(ledger), effort=replace(EFFORTS["default"], rivals=0))
-            self._search(ledger, rough, again, origin=ledger.delta(rough))
-
-        suspect = ledger.distance[rows].isinf() | ("ranked" in findings)
-        if constraints.norm == "l2" and not (
-            constraints.quantize or constraints.subspace or self.diagnosis.stairs
-        ):
-            ratio = ledger.distance[rows] / predicted
-            farther = torch.where(
-                ledger.problem["sign"][rows] < 0, 4.0, 1.0
-            )  # a target lies well past the nearest class
-            suspect |= ((ratio < PLAUSIBLE[0]) | (ratio > PLAUSIBLE[1] * farther)) & (
-                ledger.distance[rows] > 0
-            )
+        suspect, inside = (
+            self._suspect(ledger, rows, predicted[rows]),
+            ledger.constraints.subspace is not None,
+        )
         if suspect.any():
-            ledger.findings["no_room" if constraints.subspace else "poor_fit"] = int(suspect.sum())
+            ledger.findings["no_room" if inside else "poor_fit"] = int(suspect.sum())
             self._remedies(ledger, rows[suspect])
             lost = rows[ledger.distance[rows].isinf()]
-            if len(lost) and not constraints.subspace:
+            if len(lost) and not inside:
                 self._gradient_free(ledger, lost)
-        if self._spot_check(ledger, rows):
+        if blackbox.spot_check(ledger, rows, self.spot_queries):
             ledger.findings["spot_check"] = len(rows)
             self._remedies(ledger, rows[~suspect])
-            if self._spot_check(ledger, rows):
+            if blackbox.spot_check(ledger, rows, self.spot_queries):
                 self._gradient_free(ledger, rows)
+
+    def _from_floats(self, ledger: Ledger, rows: Tensor, rule: Search, guide: Ledger | None) -> None:
+        """A float example has found the class and the direction, so the grid needs only the last steps."""
+        if guide is None:
+            guide = Ledger(ledger.problem, replace(ledger.constraints, quantize=False), ledger.judge)
+            self(guide, rows)
+            ledger.steps += guide.steps
+            ledger.findings |= guide.findings
+        rows = guide.held(rows)
+        if len(rows):
+            last_steps = replace(rule.without_rivals(), begin=GRID_BEGIN)
+            found = self._search(ledger, rows, last_steps, origin=guide.delta(rows))
+            rough = rows[found["rough"]]
+            if len(rough):
+                self._search(ledger, rough, rule)
+
+    def _suspect(self, ledger: Ledger, rows: Tensor, predicted: Tensor) -> Tensor:
+        constraints, distance = ledger.constraints, ledger.distance[rows]
+        suspect = distance.isinf() | ("ranked" in self.diagnosis.findings)
+        if constraints.norm != "l2" or constraints.quantize or constraints.subspace or self.diagnosis.stairs:
+            return suspect
+        # A target lies well past the nearest class.
+        most = PLAUSIBLE[1] * torch.where(ledger.problem["sign"][rows] < 0, 4.0, 1.0)
+        return suspect | (distance < PLAUSIBLE[0] * predicted) | (distance > most * predicted)
 
     def _rule(self, ledger: Ledger) -> Search:
         constraints, stairs = ledger.constraints, self.diagnosis.stairs
@@ -94,35 +110,28 @@ class Automatic:
             geometry, AFFINE if isinstance(geometry, Euclidean | Coupled) else replace(AFFINE, bent_steps=120)
         )
 
-    def _solve(self, ledger: Ledger, rows: Tensor, rule: Rule, model: Logits, **extra: Tensor) -> State:
-        capture = model is self.fast.model and not self.diagnosis.findings and not ledger.constraints.coupled
-        found = self.engine.solve(rule, model, ledger.part(rows) | extra, capture=capture)
-        ledger.steps[rows] += found["steps"]
-        return found
-
-    def _search(self, ledger: Ledger, rows: Tensor, rule: Search, **extra: Tensor) -> Tensor:
-        """Search, land on the user's own model where need be, and verify. Returns the linear prediction."""
-        exact = self.diagnosis.surrogate or self.reference
+    def _search(self, ledger: Ledger, rows: Tensor, rule: Search, **extra: Tensor) -> State:
+        """Search, land on the user's own model where need be, and verify."""
         model = self.diagnosis.surrogate or self.fast.model
         if "random" in self.diagnosis.findings:
-            found = self._solve(ledger, rows, rule, averaged(model, SEARCH_DRAWS), **extra)
-            claimed = found["distance"].isfinite()
-            ledger.offer_or_lengthen(rows, found["best"], claimed)
-            return found["fit"]
+            found = ledger.solve(rows, rule, averaged(model, SEARCH_DRAWS), capture=False, **extra)
+            ledger.offer_or_lengthen(rows, found["best"], found["distance"].isfinite())
+            return found
 
-        found = self._solve(ledger, rows, rule, model, **extra)
+        capture = self.diagnosis.ordinary and not ledger.constraints.coupled
+        found = ledger.solve(rows, rule, model, capture=capture, **extra)
         again = found["distance"].isfinite()
         if self.fast.precision == "float32":
             again = ledger.offer(rows, found["best"], again)
         if again.any():
             begin = 1.0 if self.fast.precision == "float32" else 0.8
-            landing = Search(rule.geometry, replace(rule.effort, rivals=0), begin=begin)
+            landing = Search(rule.geometry, rule.effort, begin=begin).without_rivals()
+            exact = self.diagnosis.surrogate or ledger.judge.model
             with devices.true_float32():
-                landed = self._solve(ledger, rows[again], landing, exact, origin=found["best"][again])
+                landed = ledger.solve(rows[again], landing, exact, origin=found["best"][again])
             ledger.offer_or_lengthen(rows[again], landed["best"], landed["distance"].isfinite())
-            lost = again & ledger.distance[rows].isinf()
-            ledger.offer_or_lengthen(rows, found["best"], lost)
-        return found["fit"]
+            ledger.offer_or_lengthen(rows, found["best"], again & ledger.distance[rows].isinf())
+        return found
 
     def _remedies(self, ledger: Ledger, rows: Tensor) -> None:
         if not len(rows):
@@ -146,42 +155,17 @@ class Automatic:
         self._search(ledger, rows, bold, origin=noise())
         other = Ledger(ledger.problem, constraints, ledger.judge)
         from_other_classes(other, rows, self.spare)
-        started = rows[other.distance[rows].isfinite()]
+        started = other.held(rows)
         if len(started):
             ledger.offer(started, other.delta(started))
             self._search(ledger, started, bold, origin=other.delta(started))
-        held = rows[ledger.distance[rows].isfinite()]
+        held = ledger.held(rows)
         if len(held):
             self._search(
                 ledger, held, replace(rule, effort=replace(long, forget=0.15)), origin=ledger.delta(held)
             )
 
     def _gradient_free(self, ledger: Ledger, rows: Tensor) -> None:
-        constraints = ledger.constraints
-        if constraints.norm in ("l2", "linf"):
-            found = self._solve(ledger, rows, Squares(constraints, FREE_QUERIES // 4), self.reference)
-            ledger.offer_or_lengthen(rows, found["best"], found["distance"].isfinite())
-        from_other_classes(ledger, rows, self.spare)
-        rows = rows[ledger.distance[rows].isfinite()]
-        if len(rows):
-            rule = Hopping(constraints, FREE_QUERIES, self.engine.slots)
-            found = self._solve(ledger, rows, rule, self.reference, origin=ledger.delta(rows))
-            ledger.offer_or_lengthen(rows, found["best"])
-
-    def _spot_check(self, ledger: Ledger, rows: Tensor) -> bool:
-        """Whether random search fools the most robust-looking images well inside their reported distance."""
-        constraints = ledger.constraints
-        distance = ledger.distance[rows].nan_to_num(posinf=0.0)
-        rows = rows[distance.topk(min(SPOT_IMAGES, int((distance > 0).sum()))).indices]
-        # A query costs half a gradient, so this share of the steps is 2% of the time.
-        queries = max(self.spot_queries, min(300, int(SPOT_SHARE * ledger.steps.sum()) // SPOT_IMAGES))
-        if queries < 8 or not len(rows):
-            return False
-        before = ledger.distance[rows]
-        length = ledger.delta(rows).flatten(1).norm(dim=1) if constraints.norm != "linf" else before
-        sphere = replace(constraints, norm="linf" if constraints.norm == "linf" else "l2")
-        problem = ledger.part(rows) | {"radius": SPOT_RADIUS * length}
-        found = self.engine.solve(Squares(sphere, queries), self.reference, problem)
-        ledger.offer(rows, found["best"], found["distance"].isfinite())
-        ledger.spot_checked, ledger.spot_queries = len(rows), queries * len(rows)
-        return bool((ledger.distance[rows] < before).any())
+        if ledger.constraints.norm in ("l2", "linf"):
+            blackbox.square(ledger, rows, FREE_QUERIES // 4)
+        blackbox.hop(ledger, rows, FREE_QUERIES, self.spare)

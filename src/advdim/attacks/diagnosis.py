@@ -27,6 +27,11 @@ class Diagnosis:
     stairs: tuple[float, float] | None  # the model sees floor(x * stairs[0] + stairs[1])
     bytes_per_image: int
 
+    @property
+    def ordinary(self) -> bool:
+        """Whether the model's own gradient serves, so that a faster copy may stand in for it."""
+        return set(self.findings) <= {"probabilities", "rounding"}
+
 
 def diagnose(model: Model, images: Tensor) -> Diagnosis:
     probe = torch.cat([images[:1], torch.rand_like(images[:1])])
@@ -75,7 +80,7 @@ def diagnose(model: Model, images: Tensor) -> Diagnosis:
             stairs = (255.0, offset) if low.equal(high) else stairs
     findings += ["rounding"] * bool(stairs) + ["ranked"] * trace.ranked
 
-    gap = alone[:, 0] - alone[:, 1]
+    gap = _contrast(alone)
     slack = 1e-3 * float(size(gradient)[0])
     affine = (
         set(findings) <= {"probabilities"}
@@ -141,12 +146,19 @@ def _wrapper(model: Model, trace: Trace, probe: Tensor) -> Callable[[Model], Log
     return interception.plain
 
 
+def _contrast(logits: Tensor) -> Tensor:
+    """A difference between classes in which every class has a part, on the scale of a gap between two."""
+    finite = logits.nan_to_num(0, 0, 0)
+    weights = torch.arange(1, logits.shape[1], device=logits.device).cos()
+    return ((finite[:, 1:] - finite[:, :1]) * (weights / weights.norm())).sum(1)
+
+
 def _slope(model: Logits, probe: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Logits, and the gradient of the gap between two classes: zero if the model refuses to give one."""
+    """Logits, and the gradient of their contrast: zero if the model refuses to give one."""
     for batches in ([probe], probe.split(1)):
         try:
             passes = [linearize(model, batch) for batch in batches]
-            gradients = [gradient(lambda z: z[:, 0] - z[:, 1]) for _, gradient in passes]
+            gradients = [gradient(_contrast) for _, gradient in passes]
             return torch.cat([logits for logits, _ in passes]), torch.cat(gradients)
         except (RuntimeError, MemoryError, IndexError) as error:
             if not out_of_memory(error):

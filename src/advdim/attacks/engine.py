@@ -14,7 +14,7 @@ from advdim.models.contract import Logits
 from advdim.progress import bar
 
 T = TypeVar("T")
-RESULTS = ("best", "distance", "steps", "fit")
+RESULTS = ("best", "distance", "steps", "fit", "rough")
 GRAPH_WORTH = 4  # batches in the queue that repay recording a CUDA graph
 
 
@@ -22,7 +22,7 @@ class Rule(Protocol):
     """An attack's update. Every tensor in its state has one row per slot.
 
     The engine provides `best` (the smallest perturbation that fooled the model), its `distance`,
-    `steps` (model passes so far), `fit` (see `Search`) and `done`.
+    `steps` (model passes so far), `fit` and `rough` (see `Search`), and `done`.
     """
 
     def start(self, problem: State) -> State:
@@ -105,8 +105,8 @@ class Engine:
             busy = state["row"] >= 0
             if not busy.any():
                 return
-            if not self.fixed_shape and not busy.all():
-                state = take(state, busy)
+            if not self.fixed_shape and (size := _rounded_up(int(busy.sum()))) < len(busy):
+                state = take(state, (~busy).argsort(stable=True)[:size])
 
     def _recorded(
         self, step: Callable[[State], State], state: State
@@ -155,12 +155,19 @@ def record(
     return graph.replay
 
 
+def _rounded_up(count: int) -> int:
+    """To three binary digits. A CPU builds its kernels anew for each size of batch, which costs a step."""
+    unit = 2 ** max(0, count.bit_length() - 3)
+    return -(-count // unit) * unit
+
+
 def _blank(x: Tensor) -> State:
     return {
         "best": torch.zeros_like(x),
         "distance": x.new_full((len(x),), torch.inf),
         "steps": x.new_zeros(len(x)),
         "fit": x.new_ones(len(x)),
+        "rough": x.new_zeros(len(x), dtype=torch.bool),
         "done": x.new_zeros(len(x), dtype=torch.bool),
     }
 

@@ -1,5 +1,8 @@
 """What a report says for each diagnostic: what was seen, and what was done about it."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 FINDINGS = {
     "probabilities": ("The model returns probabilities.", "The logits behind them were attacked."),
     "random": (
@@ -32,4 +35,13 @@ FINDINGS = {
         "The images of its batch got the remedies for a poor fit, and a gradient-free search if it "
         "won again.",
     ),
+    "outdone": (
+        "A gradient-free spot check beat the chosen method.",
+        "Nothing: the distances are that method's own. Use the method auto.",
+    ),
 }
+
+
+def loose(networks: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether any network of a run's summary has distances that say little about the least."""
+    return any(name in network["findings"] for network in networks for name in ("no_gradient", "outdone"))

@@ -15,6 +15,7 @@ from advdim.attacks.constraints import Constraints
 from advdim.attacks.rowwise import TINY, State, bisect, dot, per_image, scaled, size
 
 FIRST_RMS = 0.05  # a saturated network's gradient asks for a first step far out of the box
+OVERSTEP = 1e-3
 
 
 class Move(NamedTuple):
@@ -137,6 +138,8 @@ class Maximum(Solved):
 class Snapped(Solved):
     """Discrete choices: a continuous perturbation in `memory` takes the step, and `snap` makes it legal."""
 
+    halvings: ClassVar[int] = 8
+
     def start(self, x: Tensor) -> State:
         return super().start(x) | {"effect": torch.zeros_like(x)}
 
@@ -170,11 +173,21 @@ class Grid(Snapped):
     """L2 among 8-bit images. Rounding a multiple of the gradient is the linear model's optimum."""
 
     patience: ClassVar[float] = 1.0
-    halvings: ClassVar[int] = 10
 
     @property
     def quantum(self) -> float:
         return 1 / 255
+
+    def resume(self, state: State, delta: Tensor) -> State:
+        """Most of a float example rounds to nothing, so it grows until rounding keeps its effect."""
+        level = dot(delta, delta)
+
+        def enough(factor: Tensor) -> Tensor:
+            return dot(delta, self.snap(state, scaled(delta, factor))["delta"]) >= level * 0.9999
+
+        typical = (level / delta[0].numel()).sqrt().clamp_min(TINY)
+        most = 1.5 + self.quantum / size(delta, "linf").clamp_min(TINY) + self.quantum / typical / 4
+        return super().resume(state, scaled(delta, bisect(enough, torch.ones_like(most), most, 12)))
 
     def move(self, state: State, move: Move) -> State:
         lengths = (size(move.gradient) * size(state["memory"])).clamp_min(TINY)
@@ -198,15 +211,20 @@ class Stairs(Snapped):
         return 1 / self.levels
 
     def start(self, x: Tensor) -> State:
-        height = x * self.levels + self.offset
-        return super().start(x) | {"within": height - height.floor()}
+        state, height = super().start(x), x * self.levels + self.offset
+        # In levels. An edge is overshot by more than any float32 error in the model's own rounding.
+        below = height - height.floor() + OVERSTEP
+        above = 1 + 2 * OVERSTEP - below
+        up = (state["high"] * self.levels - above).floor() + 1
+        down = (-state["low"] * self.levels - below).floor() + 1
+        return state | {"edge_up": above, "edge_down": below, "room_up": up, "room_down": down}
 
     def snap(self, state: State, wish: Tensor) -> State:
-        rising, sign, pull = wish > 0, wish.sign(), wish.abs() * self.levels
-        # In levels. The edge is overshot by more than any float32 error in the model's own rounding.
-        edge = torch.where(rising, 1 - state["within"], state["within"]) + 1e-3
-        room = torch.where(rising, state["high"], -state["low"]) * self.levels
-        crossed = (pull - edge + 1.5).floor().clamp_min(1).minimum((room - edge).floor() + 1)
-        crossed = crossed * (pull > edge**2 / 2)
-        delta = sign * (edge + crossed - 1) * crossed.sign() / self.levels
-        return {"delta": delta, "effect": sign * crossed / self.levels}
+        sign, pull = wish.sign(), wish.abs().mul_(self.levels)
+        rising = sign.clamp(min=0)
+        edge = torch.lerp(state["edge_down"], state["edge_up"], rising)
+        room = torch.lerp(state["room_down"], state["room_up"], rising, out=rising)
+        sign *= pull.addcmul(edge, edge, value=-0.5).sign_().clamp_(min=0)  # the first edge is worth its cost
+        crossed = pull.sub_(edge).add_(1.5).floor_().clamp_(min=1).clamp_(max=room)
+        sign.mul_(room.sign_()).div_(self.levels)
+        return {"delta": edge.add_(crossed).sub_(1).mul_(sign), "effect": crossed.mul_(sign)}

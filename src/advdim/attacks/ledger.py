@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.constraints import Constraints
+from advdim.attacks.engine import Rule
 from advdim.attacks.judge import Judge
 from advdim.attacks.rowwise import State, size, take
+from advdim.models.contract import Logits
 
 
 class Ledger:
@@ -24,6 +26,26 @@ class Ledger:
 
     def delta(self, rows: Tensor) -> Tensor:
         return self.examples[rows] - self.problem["x"][rows]
+
+    def held(self, rows: Tensor) -> Tensor:
+        """Those of `rows` that have an example."""
+        return rows[self.distance[rows].isfinite()]
+
+    def solve(
+        self, rows: Tensor, rule: Rule, model: Logits, *, capture: bool = False, **extra: Tensor
+    ) -> State:
+        """Run `rule` and count its steps. What it finds has yet to be offered."""
+        found = self.judge.engine.solve(rule, model, self.part(rows) | extra, capture=capture)
+        self.steps[rows] += found["steps"]
+        return found
+
+    def trim(self, rows: Tensor, halvings: int) -> None:
+        """Bring each example back along its ray, as far as it still holds."""
+        rows = self.held(rows)
+        self.offer(
+            rows, self.judge.along_ray(self.part(rows), self.delta(rows), self.constraints, 0, 1, halvings)
+        )
+        self.steps[rows] += halvings
 
     def offer(self, rows: Tensor, delta: Tensor, claimed: Tensor | None = None) -> Tensor:
         """Keep each perturbation that is smaller than the one held and passes verification.

@@ -8,7 +8,7 @@ round to any that may be nearer.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(1.5, 14, 0),
+    "quick": Effort(1.5, 14, 1),
     "default": Effort(5, 55, 3),
     "thorough": Effort(30, 220, 6),
 }
@@ -56,7 +56,7 @@ def geometry_for(constraints: Constraints) -> Geometry:
 class Search:
     """Problems carry their clean `logits` and the `safety` margin, and may carry an `origin` to start from.
 
-    `fit` comes back as the distance that the first gradient predicted, or NaN after a rough landing.
+    `fit` comes back as the distance that the first gradient predicted, and `rough` marks a long landing.
     """
 
     geometry: Geometry
@@ -64,6 +64,9 @@ class Search:
     begin: float = 0.0  # progress at the start; 1 only lands on the boundary
     keep_from: float = 0.0  # progress before which a success is ignored, since it may be a lucky draw
     blur: float = 0.0  # take gradients at noisy points, with noise of this share of the perturbation
+
+    def without_rivals(self) -> "Search":
+        return replace(self, effort=replace(self.effort, rivals=0))
 
     def start(self, problem: State) -> State:
         x = problem["x"]
@@ -120,9 +123,8 @@ class Search:
             "progress": torch.where(landing, 1.0, progress + ~fresh / length + stuck / 8),
             "bend": bend,
             "landings": (state["landings"] + 1 + LANDINGS / 3 * stuck) * landing,
-            "fit": afresh.where(first, state["fit"]).masked_fill(
-                state["landings"] > ROUGH_LANDING, torch.nan
-            ),
+            "fit": afresh.where(first, state["fit"]),
+            "rough": state["rough"] | (state["landings"] > ROUGH_LANDING),
             "done": done | ((slope == 0) & ~ended) | (new["dropped"] & (new["rivals_left"] <= 0)),
         }
         return new

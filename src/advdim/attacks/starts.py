@@ -6,7 +6,8 @@ from torch import Tensor
 from advdim.attacks.goal import margin
 from advdim.attacks.ledger import Ledger
 
-POOL = 48
+POOL, HALVINGS = 48, 10
+QUERIES = HALVINGS + 1  # for each image; the last verifies
 
 
 def from_other_classes(ledger: Ledger, rows: Tensor, spare: Tensor) -> None:
@@ -28,4 +29,4 @@ def from_other_classes(ledger: Ledger, rows: Tensor, spare: Tensor) -> None:
     if found.any():
         rows = rows[found]
         toward = constraints.project(pool[index[found]] - x[found])
-        ledger.offer(rows, judge.along_ray(ledger.part(rows), toward, constraints, 0.0, 1.0, 10))
+        ledger.offer(rows, judge.along_ray(ledger.part(rows), toward, constraints, 0.0, 1.0, HALVINGS))

@@ -53,7 +53,7 @@ def checks(run: Run) -> Section:
     ]
     checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
     if checked:
-        beaten = any("spot_check" in n["findings"] for n in networks)
+        beaten = any({"spot_check", "outdone"} & n["findings"].keys() for n in networks)
         verdict = "It found smaller examples; see below." if beaten else "It found no smaller example."
         blocks.append(
             f"A gradient-free spot check spent {queries:,} queries on {checked} of the most "

@@ -7,6 +7,7 @@ import pandas as pd
 from advdim.analysis import curves
 from advdim.analysis.scaling import scaling_table
 from advdim.analysis.targeted import pools
+from advdim.attacks.findings import loose
 from advdim.report import account, explanation, localization, targeted, untargeted
 from advdim.report.blocks import Plot, Report, Section
 from advdim.report.pictures import gallery_figure
@@ -32,6 +33,8 @@ def report(run: Run) -> Report:
     best, leaders = picks.merge(rows), picks.merge(table)
 
     answer = untargeted.answer(leaders, scaling, settings["norm"], len(table) > len(leaders))
+    if loose(summary["networks"]):
+        answer += " The attack was a weak one here (see Checks), so far smaller changes may be enough."
     if gate := summary.get("gate"):
         answer += f" The release gate {'passed' if gate['passed'] else 'failed'}: {gate['reason']}."
     results = {"results": table.to_dict("records"), "scaling": scaling.to_dict("records")}

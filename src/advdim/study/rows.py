@@ -126,7 +126,9 @@ def _attack_chunk(
     tally.spot.update(spot_checked=main.spot_checked, spot_queries=main.spot_queries)
     extra, grid = {}, None
     if recipe.eight_bit:
-        grid = run(label, method=recipe.method, constraints=replace(recipe.constraints, quantize=True))
+        grid = run(
+            label, method=recipe.method, constraints=replace(recipe.constraints, quantize=True), guide=main
+        )
         extra = {"distance_8bit": grid.distance.double(), "mse_8bit": mse_of(grid)}
         # An 8-bit example is a float example too, and now and then it is the smaller.
         smaller = (grid.distance < main.distance) & ~wrong
