@@ -1,6 +1,6 @@
 """Other libraries' attacks, each as a function (model, images, labels, targeted) -> examples.
 
-Install them with `pip install --no-deps adv-lib`; its own dependency visdom no longer builds.
+docs/performance.md says how to install them.
 """
 
 import sys
@@ -8,8 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+# adversarial-library imports visdom, which no longer builds.
 sys.modules.setdefault("visdom", SimpleNamespace(Visdom=None))  # type: ignore[arg-type]
 
 from adv_lib import attacks  # noqa: E402
@@ -23,3 +25,72 @@ def ddn(steps: int, *, levels: int | None = None) -> Peer:
 
 def fmn(steps: int, norm: str = "l2") -> Peer:
     return partial(attacks.fmn, steps=steps, norm={"l2": 2, "linf": float("inf"), "l1": 1, "l0": 0}[norm])
+
+
+def alma(steps: int) -> Peer:
+    """With the smoothing that its authors give for 100 steps."""
+    return partial(attacks.alma, num_steps=steps, init_lr_distance=0.1, α=0.5)
+
+
+def foolbox_ddn(steps: int) -> Peer:
+    import foolbox
+
+    def run(model: nn.Module, images: Tensor, labels: Tensor, targeted: bool) -> Tensor:
+        goal = (foolbox.TargetedMisclassification if targeted else foolbox.Misclassification)(labels)
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=images.device)
+        return foolbox.attacks.DDNAttack(steps=steps).run(wrapped, images, goal)
+
+    return run
+
+
+def fab(steps: int) -> Peer:
+    import torchattacks
+
+    def run(model: nn.Module, images: Tensor, labels: Tensor, targeted: bool) -> Tensor:
+        return torchattacks.FAB(model, norm="L2", eps=1e3, steps=steps)(images, labels)
+
+    return run
+
+
+def art_deepfool(steps: int, classes: int) -> Peer:
+    from art.attacks.evasion import DeepFool
+    from art.estimators.classification import PyTorchClassifier
+
+    def run(model: nn.Module, images: Tensor, labels: Tensor, targeted: bool) -> Tensor:
+        about = {"clip_values": (0, 1), "device_type": "gpu" if images.is_cuda else "cpu"}
+        wrapped = PyTorchClassifier(model, nn.CrossEntropyLoss(), images.shape[1:], classes, **about)
+        attack = DeepFool(wrapped, steps, nb_grads=min(10, classes), batch_size=len(images), verbose=False)
+        return torch.from_numpy(attack.generate(images.cpu().numpy())).to(images)
+
+    return run
+
+
+def plain_pgd(
+    model: nn.Module, images: Tensor, labels: Tensor, targeted: bool, step: float = 0.01, steps: int = 5000
+) -> Tensor:
+    """The paper's attack as one would first write it. Images that are fooled leave the batch."""
+    examples, active = images.clone(), torch.arange(len(images), device=images.device)
+    for _ in range(steps):
+        x = examples[active].requires_grad_()
+        logits = model(x)
+        going = (logits.argmax(1) == labels[active]) != targeted
+        if not going.any():
+            break
+        # In float64, or the loss of a confident model has no gradient.
+        loss = nn.functional.cross_entropy(logits.double(), labels[active], reduction="sum")
+        (gradient,) = torch.autograd.grad(-loss if targeted else loss, x)
+        direction = gradient / gradient.flatten(1).norm(dim=1).clamp_min(1e-30).view(-1, 1, 1, 1)
+        active = active[going]
+        examples[active] = (x.detach() + step * direction).clamp(0, 1)[going]
+    return examples
+
+
+def for_l2(steps: int, classes: int, *, targeted: bool) -> dict[str, Peer]:
+    """Those that can attack such a model with such a goal."""
+    able = {"DDN": ddn(steps), "FMN": fmn(steps), "ALMA": alma(steps), "Foolbox DDN": foolbox_ddn(steps)}
+    able["plain PGD"] = plain_pgd
+    if not targeted:
+        able["ART DeepFool"] = art_deepfool(steps, classes)
+    if not targeted and classes <= 10:  # each of their steps takes a gradient for every class
+        able |= {"SuperDeepFool": partial(attacks.sdf, steps=steps), "torchattacks FAB": fab(steps)}
+    return able
