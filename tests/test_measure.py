@@ -42,6 +42,7 @@ def test_rows_match_the_closed_form(run, photos):
     assert (
         len(run.samples) == 40 * 2 * 3 and not run.samples.duplicated(["file", "resolution", "target"]).any()
     )
+    assert all(network["spot_checked"] for network in run.summary["networks"])
     assert abs(run.summary["scaling"][0]["exponent"]) < 0.01
     assert (rows["mse"] <= rows["mse_8bit"]).all() and np.isinf(
         rows["mse_er"]
@@ -97,6 +98,31 @@ def test_an_outside_attack_gets_a_report(color_model, few_photos, tmp_path):
     # It tints blue and red photos red, and green ones green.
     assert run.samples.groupby("label")["mse"].max().map(np.isfinite).tolist() == [True, False, False]
     assert "not reached" in run.summary["answer"] and "the user supplied" in run.report.read_text()
+
+
+def test_the_spot_check_exposes_a_wasteful_attack_and_leaves_its_distances(few_photos, tmp_path):
+    def contrast(x):
+        return 10 * (x.std((1, 2, 3)) - 0.2)
+
+    def extreme(model, images, labels):
+        return (torch.arange(8) % 2.0).expand_as(images)
+
+    run = advdim.measure(contrast, few_photos / "red", out=tmp_path / "run", resolutions=8, method=extreme)
+    assert run.samples["mse"].min() > 0.25 and "outdone" in run.summary["networks"][0]["findings"]
+    assert "far smaller changes may be enough" in run.summary["answer"]
+
+
+def test_a_model_with_no_gradient_passes_a_gate_only_by_choice(few_photos, tmp_path, monkeypatch):
+    def opaque(x):
+        return torch.from_numpy(x.detach().numpy().mean((2, 3))[:, ::-1] * 10)
+
+    monkeypatch.setattr("advdim.attacks.automatic.FREE_QUERIES", 200)
+    options = {"resolutions": 4, "eight_bit": False, "fail_under": 1e-9, "out": tmp_path / "run"}
+    run = advdim.measure(opaque, few_photos, **options)
+    assert (
+        not run.ok and "no gradient" in run.summary["answer"] and run.summary["networks"][0]["spot_checked"]
+    )
+    assert advdim.measure(opaque, few_photos, method="hopskipjump", queries=200, **options).ok
 
 
 def test_the_gate(command, color_model, few_photos, tmp_path):

@@ -13,7 +13,7 @@ from advdim.errors import InputError
 from advdim.report.build import write_report
 from advdim.report.comparison import compare_runs
 from advdim.study import settings as schema
-from advdim.study.run import Run, check_free, claimed, default_folder, open_run, write_run
+from advdim.study.run import WORK, Run, check_free, claimed, default_folder, open_run, write_run
 
 # PyTorch is imported inside the functions that need it, so that rebuilding a report does not wait for it.
 
@@ -48,12 +48,14 @@ def measure(
     settings = schema.validated(schema.MeasureSettings, options)
     folder = _folder("measure", settings.out, settings.model, settings.weights or "", settings.images)
 
+    from advdim.study.cluster import pool_for
     from advdim.study.measure import measure_into
     from advdim.study.target import prepare
 
     target = prepare(settings, model, spare=48 * (settings.step == "tune"))
-    with claimed(folder, "measure") as work:
-        return write_report(measure_into(folder, work, settings, target, function, method))
+    paths = [target.photos[0].path]
+    with claimed(folder, "measure") as work, pool_for(settings, target.device, work, paths) as pool:
+        return write_report(measure_into(folder, work, settings, target, function, method, pool))
 
 
 def run_study(source: str | Path, **options: Any) -> Run:
@@ -61,40 +63,28 @@ def run_study(source: str | Path, **options: Any) -> Run:
     settings = schema.study_settings(source, options)
     folder = _folder("study", settings.out, str(source).removesuffix(".toml"))
 
-    from advdim import devices
     from advdim.data.ladder import build_ladder
-    from advdim.study import dataset, study
-    from advdim.study.plan import Plan
+    from advdim.study import study
+    from advdim.study.cluster import pool_for
 
-    settings = study.checked(settings)
-    collection, resolutions = dataset.selected(settings, settings.resolutions)
-    study.check_plan(settings, collection, resolutions)
-    with claimed(folder, "study") as work:
+    settings, device, collection, resolutions = study.checked(settings)
+    with claimed(folder, "study") as work, pool_for(settings, device, work, []) as pool:
         ladder = build_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
-        return write_report(
-            study.study_into(folder, Plan(settings, ladder, work, devices.resolve(settings.device)))
-        )
+        return write_report(study.study_into(folder, study.Plan(settings, ladder, work, device), pool))
 
 
 def plan_study(source: str | Path, **options: Any) -> pd.DataFrame:
     """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
     settings = schema.study_settings(source, options)
-    folder = _folder("study", settings.out, str(source).removesuffix(".toml"))
+    work = _folder("study", settings.out, str(source).removesuffix(".toml")) / WORK
 
-    from advdim import devices
     from advdim.data.ladder import foreseen_ladder
-    from advdim.study import dataset, study
+    from advdim.study import study
     from advdim.study.estimate import estimate
-    from advdim.study.plan import Plan
 
-    settings = study.checked(settings)
-    collection, resolutions = dataset.selected(settings, settings.resolutions)
-    study.check_plan(settings, collection, resolutions)
-    ladder = foreseen_ladder(
-        collection, resolutions, folder / "work" / "ladder", fit=settings.fit, seed=settings.seed
-    )
-    plan = Plan(settings, ladder, folder / "work", devices.resolve(settings.device))
-    return estimate(study.all_jobs(plan), plan.device)
+    settings, device, collection, resolutions = study.checked(settings)
+    ladder = foreseen_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
+    return estimate(study.all_jobs(study.Plan(settings, ladder, work, device)), device)
 
 
 def run_demo(out: str | None = None, **options: Any) -> Run:

@@ -1,5 +1,6 @@
 """The command line. Nothing heavy is imported until a command runs, so that help is instant."""
 
+import re
 import sys
 
 import typer
@@ -45,9 +46,17 @@ def _root(
     """Exit status: 0 done, 1 a gate or a job failed, 2 bad input."""
 
 
+def _with_ray_address(arguments: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out."""
+    return [
+        "--ray=local" if word == "--ray" and not re.fullmatch(r"auto|local|\S+:\d+", following) else word
+        for word, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+
+
 def main() -> None:
     try:
-        status = app(standalone_mode=False)
+        status = app(_with_ray_address(sys.argv[1:]), standalone_mode=False)
     except InputError as error:
         status = _fail(str(error), 2)
     except OSError as error:

@@ -40,6 +40,7 @@ def measure(
     ] = None,
     allow_chance: o.AllowChance = None,
     device: o.Device = None,
+    ray: o.Ray = None,
     seed: o.Seed = None,
     json: o.Json = False,
 ) -> None:

@@ -31,6 +31,13 @@ Targets = Annotated[
 Device = Annotated[
     str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 and so on. By default a GPU if there is one.")
 ]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="[ADDRESS]",
+        help="Run the jobs on Ray: on this machine, or on the cluster at HOST:PORT or auto.",
+    ),
+]
 Seed = Annotated[int | None, Option(metavar="N", help="Decides samples, splits and training. Default: 0.")]
 Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
 Fit = Annotated[

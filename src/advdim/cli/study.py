@@ -48,6 +48,7 @@ def study(
         bool, Option("--dry-run", help="List the jobs with an estimate of time, and stop.")
     ] = False,
     device: o.Device = None,
+    ray: o.Ray = None,
     seed: o.Seed = None,
     json: o.Json = False,
 ) -> None:

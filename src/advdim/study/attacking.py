@@ -5,6 +5,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from advdim.study.settings import Attacking
 MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
 GALLERY = 3
 TUNING_IMAGES = 48
-Reader = Callable[[Sequence[Photo]], tuple[np.ndarray, dict[str, str]]]
+Read = tuple[np.ndarray, dict[str, str]]  # the readable photos as uint8, and why the others are not
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Subject:
     resolution: int
     key: str  # of the network and of how its images are made
     load: Callable[[], Model]
-    read: Reader  # the readable photos as uint8, and why the others are not
+    read: Callable[[Sequence[Photo]], Read]
     probe: Photo  # the same for every shard, so that the order of jobs cannot change a result
     outputs: dict[str, int]  # of each label
     device: torch.device
@@ -61,6 +62,17 @@ class Workbench:
 
     def __init__(self) -> None:
         self._ready: tuple[tuple[str, int], Attacker] | None = None
+        self._ahead: tuple[object, Future[Read]] | None = None
+
+    def read(self, subject: Subject, photos: Sequence[Photo], following: Sequence[Photo]) -> Read:
+        """The `following` photos are read meanwhile, so that the device does not wait for them."""
+        ahead, self._ahead = self._ahead, None
+        result = ahead[1].result() if ahead and ahead[0] == (subject.key, photos) else subject.read(photos)
+        if following:
+            reader = ThreadPoolExecutor(1)
+            self._ahead = (subject.key, following), reader.submit(subject.read, following)
+            reader.shutdown(wait=False)
+        return result
 
     def attacker(self, subject: Subject, attacks: int) -> Attacker:
         if self._ready is None or self._ready[0] != (subject.key, attacks):
@@ -141,7 +153,7 @@ def attack_jobs(
         shard = photos[start : start + size]
 
         def run(folder: Path) -> dict[str, Any]:
-            pixels, skipped = subject.read(shard)
+            pixels, skipped = bench.read(subject, shard, photos[start + size : start + 2 * size])
             kept = [photo for photo in shard if photo.name not in skipped]
             if not kept:
                 return {"skipped": skipped}

@@ -9,7 +9,7 @@ import torch
 from advdim import storage
 from advdim.models.checkpoint import write_tensors
 from advdim.models.denoiser import load_denoiser
-from advdim.study.jobs import Job, job_folder
+from advdim.study.jobs import PROGRESS, Job, job_folder
 from advdim.study.settings import Denoiser
 from advdim.training.denoiser import DenoiserPlan, psnr_gain, train_denoiser
 from advdim.training.examples import Examples
@@ -34,7 +34,7 @@ def denoiser_job(
     source = storage.digest_of(Path(settings.weights)) if settings.weights else (plan, seed, device.type)
 
     def provide(folder: Path) -> dict[str, Any]:
-        model = given.to(device) if given else train_denoiser(train(), plan, seed, folder / "progress.pt")
+        model = given.to(device) if given else train_denoiser(train(), plan, seed, folder / PROGRESS)
         write_tensors(folder / FILE, model.state_dict())
         convolutions = [layer for layer in model.layers if isinstance(layer, torch.nn.Conv2d)]
         shape = {"depth": len(convolutions), "width": convolutions[0].out_channels, "trained_here": not given}

@@ -1,19 +1,20 @@
 """Jobs are keyed by all that decides their result, so a finished one is never run twice."""
 
-import errno
 import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from advdim import storage
-from advdim.errors import InputError, first_line
-from advdim.progress import bar, say
 
-# Raise it whenever the same settings come to give another result, so that old work is not reused.
-REVISION = 1
+T = TypeVar("T")
+# By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
+# work is not reused.
+REVISIONS = {"attack": 2}
+PROGRESS = "progress.pt"  # where a long job keeps its state until it is done
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Job:
     needs: tuple["Job", ...] = ()
     cost: float = 1.0  # in gradients of one image
     subject: tuple[str, int] | None = None  # the backbone and resolution that those gradients go through
+    gpu: bool = True  # whether it takes one, in a run on GPUs
+    cpus: int = 4  # the most that it gains from
 
     @property
     def key(self) -> str:
@@ -41,39 +44,43 @@ class Job:
     def weight(self) -> float:
         return self.cost * (self.subject[1] ** 2 if self.subject else 64**2)
 
+    def run(self) -> dict[str, Any]:
+        start = time.monotonic()
+        return self.work(self.folder) | {"seconds": time.monotonic() - start}
+
+    def mark_done(self, notes: dict[str, Any]) -> None:
+        storage.write_text(self.folder / "done.json", json.dumps(notes))
+        (self.folder / PROGRESS).unlink(missing_ok=True)
+
 
 def job_folder(work: Path, kind: str, *parts: object) -> Path:
-    return work / f"{kind}-{storage.key_of(REVISION, *parts)}"
+    return work / f"{kind}-{storage.key_of(REVISIONS.get(kind, 1), *parts)}"
 
 
-def execute(jobs: Sequence[Job], *, strict: bool = False) -> dict[str, str]:
-    """Run what is not done yet, in order. Returns the reason for each job that failed.
+def in_order(jobs: Sequence[Job]) -> list[Job]:
+    """Each job once, after all that it needs."""
+    ordered: dict[str, Job] = {}
 
-    A failure stops only the jobs that need its result. A full disk stops them all, and so does bad input
-    if `strict`.
-    """
-    failures: dict[str, str] = {}
-    waiting = [job for job in jobs if not job.done]
-    with bar("All jobs", sum(job.weight for job in waiting)) as advance:
-        for job in waiting:
-            if missing := next((need for need in job.needs if not need.done), None):
-                failures[job.name] = f"needs {missing.name}"
-            elif not job.done:
-                start = time.monotonic()
-                try:
-                    with bar(job.name, None):
-                        notes = job.work(job.folder) | {"seconds": time.monotonic() - start}
-                    storage.write_text(job.folder / "done.json", json.dumps(notes))
-                    (job.folder / "progress.pt").unlink(missing_ok=True)
-                except Exception as error:
-                    no_room = isinstance(error, OSError) and error.errno in (
-                        errno.ENOSPC,
-                        errno.EDQUOT,
-                        errno.EFBIG,
-                    )
-                    if no_room or (strict and isinstance(error, InputError)):
-                        raise
-                    failures[job.name] = f"{type(error).__name__}: {first_line(error)}"
-                    say(f"Failed: {job.name}. {failures[job.name]}")
-            advance(job.weight)
-    return failures
+    def add(job: Job) -> None:
+        if job.key not in ordered:
+            for need in job.needs:
+                add(need)
+            ordered[job.key] = job
+
+    for job in jobs:
+        add(job)
+    return list(ordered.values())
+
+
+class Lazy(Generic[T]):
+    """A value that each process makes for itself on first use, so that it never travels with a job."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self.make = make
+
+    @cached_property
+    def value(self) -> T:
+        return self.make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lazy, (self.make,)

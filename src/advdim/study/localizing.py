@@ -20,7 +20,8 @@ from advdim.data.ladder import Ladder, build_ladder
 from advdim.errors import InputError
 from advdim.study import dataset
 from advdim.study.attacking import gather, stacked
-from advdim.study.jobs import Job, execute, job_folder
+from advdim.study.execution import execute
+from advdim.study.jobs import Job, job_folder
 from advdim.study.plan import Plan
 from advdim.study.run import Run, write_rows, write_run
 from advdim.study.settings import LocalizeSettings
@@ -29,12 +30,14 @@ RESOLUTIONS = [32, 48, 64, 96]
 STUDY_COVERAGE = 0.95
 
 
-def _row_job(work: Path, name: str, key: object, cost: float, make: Callable[[], pd.DataFrame]) -> Job:
+def _row_job(
+    work: Path, name: str, key: object, cost: float, make: Callable[[], pd.DataFrame], gpu: bool = True
+) -> Job:
     def run(folder: Path) -> dict[str, Any]:
         write_rows(folder / "rows.parquet", make())
         return {}
 
-    return Job(name, job_folder(work, "localize", name, key), run, cost=cost)
+    return Job(name, job_folder(work, "localize", name, key), run, cost=cost, gpu=gpu)
 
 
 def _rows_by_class(ladder: Ladder) -> dict[str | None, np.ndarray]:
@@ -80,6 +83,7 @@ def conformal_jobs(work: Path, ladder: Ladder, coverage: float, seed: int) -> li
             (ladder.key, kind, len(rows), coverage, seed),
             len(rows) * (r / 200) ** 2,
             partial(estimate, r, kind, label, rows),
+            gpu=False,
         )
         for r in ladder.rungs
         for kind, label, rows in sets

@@ -11,12 +11,12 @@ import numpy as np
 from advdim import devices
 from advdim.analysis.curves import network_table
 from advdim.attacks.attacker import Method
+from advdim.attacks.findings import loose
 from advdim.errors import InputError
-from advdim.models.contract import Model
-from advdim.models.defenses import defend
 from advdim.models.loading import load_function
 from advdim.study import attacking, denoising
-from advdim.study.jobs import execute
+from advdim.study.execution import Pool, execute
+from advdim.study.jobs import Lazy
 from advdim.study.run import Run, write_run
 from advdim.study.settings import METHODS, MeasureSettings
 from advdim.study.target import Target
@@ -32,23 +32,23 @@ def measure_into(
     target: Target,
     oracle: Callable[..., Any] | None,
     method: Method | None,
+    pool: Pool,
 ) -> Run:
     summary: dict[str, Any] = {"settings": settings.model_dump(), "device": devices.describe(target.device)}
-    model: Model = target.model
     if settings.defense == "jpeg":
-        model = defend(model, "jpeg", quality=settings.jpeg_quality)
+        target = target.defended("jpeg", quality=settings.jpeg_quality)
     elif settings.defense == "denoise":
         weights, summary["denoiser"] = _denoiser(work, settings, target)
-        model = defend(model, "denoise", denoiser=weights)
+        target = target.defended("denoise", denoiser=weights)
 
-    oracle = oracle or (load_function(settings.oracle) if settings.oracle else None)
+    oracle = oracle or (_function(settings.oracle) if settings.oracle else None)
     if not method and settings.method not in METHODS:
-        method = load_function(settings.method)
+        method = _function(settings.method)
     # A function can depend on anything, so its results are never reused.
     variant = uuid.uuid4().hex if oracle or callable(method) else None
     targets = attacking.choose_targets(settings.targets, len(target.class_names), settings.seed)
     recipe, bench = attacking.recipe_of(settings, method), attacking.Workbench()
-    subjects = [target.subject(r, model, settings.defense or "standard") for r in target.resolutions]
+    subjects = [target.subject(r, settings.defense or "standard") for r in target.resolutions]
     if settings.step == "tune" and not target.spare:
         raise InputError("Tuning PGD's step needs photos besides those attacked.")
     plans, tunings = [], []
@@ -83,7 +83,7 @@ def measure_into(
         plans.append(jobs)
         tunings.append(tuning)
     every = [job for jobs in plans for job in jobs]
-    failures = execute([*filter(None, tunings), *every], strict=True)
+    failures = execute([*filter(None, tunings), *every], pool, strict=True)
 
     rows = attacking.stacked([attacking.gather(jobs) for jobs in plans])
     rows = attacking.publish_examples(folder, subjects, every, rows)
@@ -100,12 +100,20 @@ def measure_into(
         "failures": failures,
     }
     if settings.fail_under:
-        summary["gate"] = _gate(rows, settings.fail_under, bool(failures))
+        summary["gate"] = _gate(
+            rows, settings.fail_under, bool(failures), settings.method == "auto" and loose(networks)
+        )
     gallery = attacking.stacked([attacking.gather(jobs, "gallery") for jobs in plans])
     return write_run(folder, "measure", summary, {"samples": rows, "gallery": gallery})
 
 
-def _gate(rows: Any, least: float, incomplete: bool) -> dict[str, Any]:
+def _function(name: str) -> Callable[..., Any]:
+    loaded = Lazy(lambda: load_function(name))
+    assert loaded.value  # a mistake in the file shows before any job
+    return lambda *arguments, **options: loaded.value(*arguments, **options)
+
+
+def _gate(rows: Any, least: float, incomplete: bool, blind: bool) -> dict[str, Any]:
     """An attack that fails proves nothing, so only a measured MSE90 can pass."""
     verdict = {"fail_under": least, "passed": False}
     if incomplete:
@@ -118,6 +126,10 @@ def _gate(rows: Any, least: float, incomplete: bool) -> dict[str, Any]:
             }
         if row["mse90"] < least:
             return verdict | {"reason": f"MSE90 is {row['mse90']:.2e} {where}, under {least:.2e}"}
+    if blind:
+        return verdict | {
+            "reason": "the model gives no gradient, so only a black-box method that you choose can pass it"
+        }
     return verdict | {"passed": True, "reason": f"MSE90 is at least {least:.2e} at every resolution"}
 
 

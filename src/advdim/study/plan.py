@@ -17,7 +17,7 @@ from advdim.models.checkpoint import load_checkpoint, save_checkpoint
 from advdim.models.defenses import defend
 from advdim.study import attacking, denoising
 from advdim.study.attacking import Subject, Workbench
-from advdim.study.jobs import Job, job_folder
+from advdim.study.jobs import PROGRESS, Job, job_folder
 from advdim.study.settings import StudySettings
 from advdim.training.adversarial import PAPER_REACH, Recipe
 from advdim.training.examples import Examples
@@ -85,7 +85,8 @@ class Plan:
         settings, classes = self.settings, self.ladder.collection.classes
         pixels = pixels or self.rung(resolution)
         count = len(self.ladder.photos("train"))
-        epochs = settings.epochs or default_epochs(regime, count)
+        further = settings.further_epochs if regime != "standard" else None
+        epochs = further or settings.epochs or default_epochs(regime, count)
         needs: tuple[Job, ...] = (
             () if regime == "standard" else (self.training(backbone, resolution, "standard"),)
         )
@@ -117,7 +118,7 @@ class Plan:
                 recipe=recipe,
                 rate=settings.learning_rate,
                 seed=settings.seed,
-                progress_file=folder / "progress.pt",
+                progress_file=folder / PROGRESS,
             )
             save_checkpoint(folder / NETWORK, model, backbone)
             dimension = 3 * resolution**2
@@ -186,7 +187,7 @@ class Plan:
         recipe = attacking.recipe_of(settings)
         held_out = sample(
             self.ladder.photos("validation"),
-            min(settings.limit or VALIDATION_IMAGES, VALIDATION_IMAGES),
+            settings.validation_limit or min(settings.limit or VALIDATION_IMAGES, VALIDATION_IMAGES),
             settings.seed,
         )
         tuning = (
@@ -216,18 +217,3 @@ class Plan:
                 *shared, subject, self.tested, aimed, purpose="Targets", save=settings.save_examples
             )
         return Network(subject, training, tuning, validation, untargeted, targeted)
-
-
-def in_order(jobs: Sequence[Job]) -> list[Job]:
-    """Each job once, after all that it needs."""
-    ordered: dict[str, Job] = {}
-
-    def add(job: Job) -> None:
-        if job.key not in ordered:
-            for need in job.needs:
-                add(need)
-            ordered[job.key] = job
-
-    for job in jobs:
-        add(job)
-    return list(ordered.values())

@@ -139,7 +139,14 @@ class Denoiser(Section):
 Quality = Annotated[int, Field(ge=1, le=100)]
 
 
-class MeasureSettings(OfModel):
+class Scalable(Section):
+    # The address of a Ray cluster. True and "local" start one on this machine.
+    ray: Annotated[str | None, BeforeValidator(lambda given: "local" if given is True else given or None)] = (
+        None
+    )
+
+
+class MeasureSettings(OfModel, Scalable):
     method: Annotated[str, AfterValidator(_method_or_function)] = "auto"
     eight_bit: bool = True
     defense: Annotated[str, _one_of("defense", "jpeg", "denoise")] | None = None
@@ -185,12 +192,14 @@ class Adversarial(Section):
         return self
 
 
-class StudySettings(Attacking, Selecting):
+class StudySettings(Attacking, Selecting, Scalable):
     backbones: Annotated[list[str], Listed, Field(min_length=1), Distinct] = ["mobilenet"]
     regimes: Annotated[
         list[Annotated[str, _one_of("regime", *REGIMES)]], Listed, Field(min_length=1), Distinct
     ] = ["standard"]
     epochs: Count | None = None
+    further_epochs: Count | None = None  # of the regimes that start from the standard network
+    validation_limit: Count | None = None  # images attacked to choose the most robust network
     learning_rate: Positive | None = None
     targeted_networks: Annotated[str, _one_of("choice of networks", "all", "most_robust")] = "all"
     adversarial: Adversarial = Adversarial()

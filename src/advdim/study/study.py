@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from advdim import devices
 from advdim.analysis.curves import most_robust
@@ -15,38 +16,42 @@ from advdim.errors import InputError
 from advdim.models.backbones import checked_backbone
 from advdim.models.denoiser import load_denoiser
 from advdim.study import attacking, controls, denoising, localizing
-from advdim.study.dataset import describe
-from advdim.study.jobs import Job, execute
-from advdim.study.plan import NETWORK, Network, Plan, in_order
+from advdim.study.dataset import describe, selected
+from advdim.study.execution import Pool, execute
+from advdim.study.jobs import Job, in_order
+from advdim.study.plan import NETWORK, Network, Plan
 from advdim.study.run import Run, replace_outputs, write_run
 from advdim.study.settings import StudySettings
 
 SHOWN_CLASSES = 6
 
 
-def checked(settings: StudySettings) -> StudySettings:
-    """Settings whose names and files are known to be good, so that no job fails on them hours in."""
+def checked(settings: StudySettings) -> tuple[StudySettings, torch.device, Collection, list[int]]:
+    """Settings, device, photos and rungs that are known to be good, so that no job fails on them hours in."""
     attacking.recipe_of(settings)
-    devices.resolve(settings.device)
+    device = devices.resolve(settings.device)
     if settings.denoiser.weights:
         load_denoiser(settings.denoiser.weights)
     backbones = list(dict.fromkeys(map(checked_backbone, settings.backbones)))
-    # The controls are held against the standard network.
-    regimes = list(dict.fromkeys(["standard"] * settings.explain + settings.regimes))
-    return settings.model_copy(update={"backbones": backbones, "regimes": regimes})
-
-
-def first_jobs(plan: Plan) -> list[Job]:
-    """All but the targeted attacks, which may wait for the choice of the most robust networks."""
-    return in_order([job for n in plan.networks for job in (n.training, *n.validation, *n.untargeted)])
-
-
-def check_plan(settings: StudySettings, collection: Collection, resolutions: list[int]) -> None:
+    collection, resolutions = selected(settings, settings.resolutions)
     assign_splits(collection.photos, [photo.digest for photo in collection.photos], settings.seed)
     if settings.explain and (len(resolutions) < 2 or settings.norm != "l2"):
         raise InputError(
             "explain compares resolutions in L2: it needs at least two of them, and the norm l2."
         )
+    # The controls are held against the standard network.
+    regimes = list(dict.fromkeys(["standard"] * settings.explain + settings.regimes))
+    return (
+        settings.model_copy(update={"backbones": backbones, "regimes": regimes}),
+        device,
+        collection,
+        resolutions,
+    )
+
+
+def first_jobs(plan: Plan) -> list[Job]:
+    """All but the targeted attacks, which may wait for the choice of the most robust networks."""
+    return in_order([job for n in plan.networks for job in (n.training, *n.validation, *n.untargeted)])
 
 
 def extra_jobs(plan: Plan) -> dict[str, list[Job]]:
@@ -63,9 +68,9 @@ def all_jobs(plan: Plan) -> list[Job]:
     return in_order(first_jobs(plan) + [job for n in aimed for job in n.targeted] + extras)
 
 
-def study_into(folder: Path, plan: Plan) -> Run:
+def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     settings, networks, extras = plan.settings, plan.networks, extra_jobs(plan)
-    failures = execute(first_jobs(plan))
+    failures = execute(first_jobs(plan), pool)
     finished = [n for n in networks if all(job.done for job in (*n.validation, *n.untargeted))]
     validation = attacking.stacked([attacking.gather(n.validation) for n in finished])
     chosen = {n.subject.resolution: (n.subject.model, n.subject.regime) for n in finished}
@@ -73,7 +78,7 @@ def study_into(folder: Path, plan: Plan) -> Run:
     best = [n for n in finished if chosen[n.subject.resolution] == (n.subject.model, n.subject.regime)]
     aimed = finished if settings.targeted_networks == "all" else best
     later = [job for n in aimed for job in n.targeted] + [job for jobs in extras.values() for job in jobs]
-    failures |= execute([job for job in in_order(later) if job.name not in failures])
+    failures |= execute([job for job in in_order(later) if job.name not in failures], pool)
 
     def own_jobs(network: Network) -> list[Job]:
         return network.untargeted + (network.targeted if network in aimed else [])

@@ -25,8 +25,9 @@ from advdim.data.collection import Photo
 from advdim.errors import InputError
 from advdim.models.loading import load_model
 from advdim.study import attacking, families
+from advdim.study.execution import execute
 from advdim.study.families import Experiment
-from advdim.study.jobs import Job, execute, job_folder
+from advdim.study.jobs import Job, job_folder
 from advdim.study.run import Run, replace_outputs, write_rows, write_run
 from advdim.study.settings import SubspaceSettings
 from advdim.study.target import Target, fingerprint
@@ -48,8 +49,10 @@ class Rung:
         self.shape = (target.model.channels, resolution, resolution)
         self.recipe = replace(attacking.recipe_of(settings), prediction_change=False)
         self.surrogate = load_model(settings.surrogate) if settings.surrogate else None
-        probe = self.subject.read([self.subject.probe])[0]
-        source = fingerprint(self.surrogate, probe, target.device) if self.surrogate else self.subject.key
+        probe = target.attacker(resolution).probe
+        source = (
+            fingerprint(Attacker(self.surrogate, probe, attacks=1)) if self.surrogate else self.subject.key
+        )
         unreadable = self.subject.read(target.spare)[1]
         self.spare = [photo for photo in target.spare if photo.name not in unreadable]
         self.fitted_on = [(source, photo.digest) for photo in self.spare]

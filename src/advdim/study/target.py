@@ -1,7 +1,7 @@
 """A user's own model and photos, made ready for `measure` and `subspace`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from advdim.data.collection import Collection, Photo, conflicts, sample
 from advdim.data.decoding import decode_all, inspected
 from advdim.data.listing import list_images
 from advdim.errors import InputError
-from advdim.models.contract import Classifier, Model
+from advdim.models.contract import Classifier, Model, in_float32
+from advdim.models.defenses import defend
 from advdim.models.loading import as_classifier, load_model
 from advdim.study.attacking import Subject
+from advdim.study.jobs import Lazy
 from advdim.study.settings import OfModel
 
 CHECKED = 48  # images on which accuracy is checked before any attack
@@ -28,7 +30,7 @@ CHECKED = 48  # images on which accuracy is checked before any attack
 @dataclass(frozen=True)
 class Target:
     settings: OfModel
-    model: Classifier
+    loaded: Lazy[Classifier]
     device: torch.device
     collection: Collection  # inspected
     photos: list[Photo]  # those to attack
@@ -38,6 +40,14 @@ class Target:
     outputs: dict[str, int]
     mapping_rule: str | None
     class_names: list[str]
+    diagnosed: Lazy[dict[tuple[Classifier, int], Attacker]] = field(default_factory=lambda: Lazy(dict))
+
+    @property
+    def model(self) -> Classifier:
+        return self.loaded.value
+
+    def defended(self, defense: str, **options: Any) -> "Target":
+        return replace(self, loaded=Lazy(lambda: defend(self.model, defense, **options)))
 
     def read(self, photos: Sequence[Photo], resolution: int) -> tuple[np.ndarray, dict[str, str]]:
         pixels, skipped = decode_all(photos, resolution, self.settings.fit)
@@ -45,28 +55,27 @@ class Target:
             pixels = np.tensordot([0.299, 0.587, 0.114], pixels, (0, 1))[:, None].round().astype(np.uint8)
         return pixels, skipped
 
-    def subject(self, resolution: int, model: Model | None = None, regime: str = "standard") -> Subject:
-        model = model or self.model
-        probe = self.readable(resolution)
-        pixels = self.read([probe], resolution)[0]
-        key = storage.key_of(
-            fingerprint(model, pixels, self.device), resolution, self.settings.fit, self.device.type
-        )
+    def subject(self, resolution: int, regime: str = "standard") -> Subject:
+        network = fingerprint(self.attacker(resolution))
         return Subject(
             self.settings.model,
             regime,
             resolution,
-            key,
-            lambda: model,
+            storage.key_of(network, resolution, self.settings.fit, self.device.type),
+            lambda: self.model,
             lambda photos: self.read(photos, resolution),
-            probe,
+            self.readable(resolution),
             self.outputs,
             self.device,
         )
 
     def attacker(self, resolution: int) -> Attacker:
-        probe = self.read([self.readable(resolution)], resolution)[0]
-        return Attacker(self.model, torch.from_numpy(probe).to(self.device) / 255, attacks=1)
+        """For the checks that precede the jobs."""
+        known, key = self.diagnosed.value, (self.model, resolution)
+        if key not in known:
+            probe = self.read([self.readable(resolution)], resolution)[0]
+            known[key] = Attacker(self.model, torch.from_numpy(probe).to(self.device) / 255, attacks=1)
+        return known[key]
 
     def readable(self, resolution: int) -> Photo:
         reasons: dict[str, str] = {}
@@ -96,14 +105,11 @@ class Target:
         }
 
 
-def fingerprint(model: Model, pixels: np.ndarray, device: torch.device) -> str:
+def fingerprint(attacker: Attacker) -> str:
     """Of the weights, and of the outputs: those also reveal a change in the model's code."""
-    images = torch.from_numpy(pixels).to(device) / 255
-    with devices.seeded(0, device):
-        images = torch.cat([images, torch.rand_like(images)])
-    attacker = Attacker(model, images, attacks=1)
+    model, probe = attacker.model, attacker.probe
     with attacker.holding(0), devices.true_float32():
-        outputs = [attacker.reference(image[None]) for image in images]
+        outputs = [attacker.reference(image) for image in (probe, torch.rand_like(probe))]
     state = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
     tensors = [
         t.detach().cpu().contiguous().flatten() for t in (*state, *outputs) if isinstance(t, torch.Tensor)
@@ -138,14 +144,15 @@ def prepare(settings: OfModel, model: Model | None, *, spare: int = 0) -> Target
     tested = {photo.digest for photo in photos}
     others = [photo for photo in collection.photos if photo.name in spared and photo.digest not in tested]
 
-    classifier = as_classifier(
-        load_model(settings.model, weights=settings.weights) if model is None else model
-    )
+    def load() -> Classifier:
+        given = load_model(settings.model, weights=settings.weights) if model is None else model
+        return as_classifier(in_float32(as_classifier(given), device))
+
+    loaded = Lazy(load)
+    classifier = loaded.value
     native = classifier.resolution or min(224, sorted(photo.side for photo in photos)[len(photos) // 2])
     resolutions = settings.resolutions or [native]
-    target = Target(
-        settings, classifier, device, collection, photos, others, split, resolutions, {}, None, []
-    )
+    target = Target(settings, loaded, device, collection, photos, others, split, resolutions, {}, None, [])
 
     classes = target.attacker(resolutions[-1]).diagnosis.classes
     names = _given_names(settings.classes) or classifier.classes

@@ -18,10 +18,14 @@ class Examples:
         return len(self.labels)
 
     def batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        pixels = (
-            torch.from_numpy(self.read(rows)).to(self.device).contiguous(memory_format=torch.channels_last)
+        pixels, labels = torch.from_numpy(self.read(rows)), torch.from_numpy(self.labels[rows])
+        if self.device.type == "cuda":  # the host then reads the next batch while the GPU works on this one
+            pixels, labels = (
+                part.pin_memory().to(self.device, non_blocking=True) for part in (pixels, labels)
+            )
+        return pixels.to(self.device).contiguous(memory_format=torch.channels_last) / 255, labels.to(
+            self.device
         )
-        return pixels / 255, torch.from_numpy(self.labels[rows]).to(self.device)
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         for start in range(0, len(self), size):

@@ -1,0 +1,84 @@
+"""Running jobs, each after those that it needs, in this process or on a pool of workers."""
+
+import errno
+import heapq
+from collections.abc import Sequence
+from graphlib import TopologicalSorter
+from typing import Any, Protocol
+
+from advdim.errors import InputError, first_line
+from advdim.progress import bar, say
+from advdim.study.jobs import Job
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
+
+
+class Pool(Protocol):
+    def load(self, jobs: Sequence[Job]) -> None:
+        """Take the jobs that the calls below name by their place."""
+
+    def start(self, place: int) -> None:
+        """All that this job needs is done."""
+
+    def finish(self) -> tuple[int, Outcome]:
+        """Wait for any job that was started."""
+
+
+class InProcess:
+    """One job at a time, the earliest in the plan first, so that a network's jobs run together."""
+
+    def load(self, jobs: Sequence[Job]) -> None:
+        self.jobs, self.ready = jobs, list[int]()
+
+    def start(self, place: int) -> None:
+        heapq.heappush(self.ready, place)
+
+    def finish(self) -> tuple[int, Outcome]:
+        place = heapq.heappop(self.ready)
+        with bar(self.jobs[place].name, None):
+            return place, attempt(self.jobs[place])
+
+
+def attempt(job: Job) -> Outcome:
+    try:
+        return job.run()
+    except Exception as error:
+        return error
+
+
+def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = False) -> dict[str, str]:
+    """Run what is not done yet. Returns the reason for each job that failed.
+
+    A failure stops only the jobs that need its result. A full disk stops them all, and so does bad input
+    if `strict`. Only this process marks a job as done, so a worker's second try adds nothing twice.
+    """
+    waiting = list({job.key: job for job in jobs if not job.done}.values())
+    places = {job.key: place for place, job in enumerate(waiting)}
+    order = TopologicalSorter({job.key: [need.key for need in job.needs if not need.done] for job in waiting})
+    order.prepare()
+    pool, running, reasons = pool or InProcess(), 0, dict[str, str]()
+    pool.load(waiting)
+    with bar("All jobs", sum(job.weight for job in waiting)) as advance:
+        while True:
+            for place in sorted(places[key] for key in order.get_ready() if key in places):
+                pool.start(place)
+                running += 1
+            if not running:
+                break
+            (place, outcome), running = pool.finish(), running - 1
+            job = waiting[place]
+            if not isinstance(outcome, Exception):
+                job.mark_done(outcome)
+                order.done(job.key)
+            elif getattr(outcome, "errno", None) in NO_ROOM or (strict and isinstance(outcome, InputError)):
+                raise outcome
+            else:
+                reasons[job.key] = f"{type(outcome).__name__}: {first_line(outcome)}"
+                say(f"Failed: {job.name}. {reasons[job.key]}")
+            advance(job.weight)
+    return {
+        job.name: reasons.get(job.key) or f"needs {next(need for need in job.needs if not need.done).name}"
+        for job in waiting
+        if not job.done
+    }

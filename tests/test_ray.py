@@ -1,0 +1,59 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from advdim import InputError, cli
+from advdim.study.cluster import demand
+from advdim.study.jobs import Job
+
+# Ray runs only where loopback is all that it can reach, and none of its processes outlives the test.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+@pytest.mark.parametrize("scenario", ["lost_node", "local_study"])
+def test_rows_from_ray_match_a_local_run(scenario, tmp_path):
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("Needs a network namespace.")
+    tests = Path(__file__).parent
+    command = [*ISOLATED, sys.executable, tests / "ray_scenarios.py", scenario, tmp_path]
+    settings = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "RAY_worker_niceness": "0",
+        "PYTHONPATH": str(tests),
+        "HOME": str(tmp_path),
+    }
+    result = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+def test_jobs_ask_for_what_keeps_every_gpu_busy(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    job, gpu, cpu = Job("", Path(), dict), torch.device("cuda"), torch.device("cpu")
+    nodes = [{"CPU": 16, "GPU": 8}, {"CPU": 64, "GPU": 4}, {"CPU": 32}]
+    assert demand(job, nodes, gpu) == {"num_gpus": 1, "num_cpus": 2}
+    assert demand(job, nodes, cpu) == {"num_gpus": 0, "num_cpus": 4}
+    assert demand(Job("", Path(), dict, gpu=False), nodes, gpu)["num_gpus"] == 0
+    with pytest.raises(InputError, match="no node with a GPU"):
+        demand(job, nodes[2:], gpu)
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        ("m p --ray", "local"),
+        ("--ray timm:resnet50 p", "local"),
+        ("m p --ray --seed 1", "local"),
+        ("m p --ray head:6379", "head:6379"),
+        ("--ray auto m p", "auto"),
+    ],
+)
+def test_the_address_may_be_left_out(typed, address, command, monkeypatch):
+    given = {}
+    monkeypatch.setattr(cli.measure, "run_workflow", lambda name, options: given.update(options))
+    assert command("measure", *typed.split())[0] == 0
+    assert (given["ray"], given["images"]) == (address, "p")
