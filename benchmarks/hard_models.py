@@ -114,9 +114,8 @@ def main(*only: str) -> None:
         theirs = (examples - x).flatten(1).norm(dim=1).where(fooled, torch.inf)
         print(
             f"{name:19} {(ours.distance / theirs).log().mean().exp():.3f} of DDN's distance (worst "
-            f"{(ours.distance / theirs).max():.2f}), "
-            f"failed {int((~ours.success).sum())} against {int((~fooled).sum())}, "
-            f"{end - middle:.1f} s against {middle - start:.1f} s, {ours.findings}",
+            f"{(ours.distance / theirs).max():.2f}), failed {int((~ours.success).sum())} against "
+            f"{int((~fooled).sum())}, {end - middle:.1f} s against {middle - start:.1f} s, {ours.findings}",
             flush=True,
         )
 

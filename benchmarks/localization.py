@@ -36,8 +36,8 @@ def main(folder: str, resolution: str = "32") -> None:
         theirs = -np.log(np.ptp(PCA(svd_solver="covariance_eigh").fit_transform(samples), axis=0)).mean()
         spent = time.perf_counter() - start
         print(
-            f"scikit-learn, {dtype.__name__}: lambda {theirs:.5f} (off by {theirs - rate:.1e}), "
-            f"{spent:.1f} s ({spent / ours:.1f}x)"
+            f"scikit-learn, {dtype.__name__}: lambda {theirs:.5f} (off by {theirs - rate:.1e}), {spent:.1f} "
+            f"s ({spent / ours:.1f}x)"
         )
 
 

@@ -36,9 +36,9 @@ def main(
         test = split == "test"
         result = advdim.attack(model.to(device), pixels[test], labels[test])
         print(
-            f"{name:9} {seconds:4.0f} s of training, accuracy {result.attacked.float().mean():.3f}, "
-            f"fooled {int(result.success[result.attacked].sum())} of {int(result.attacked.sum())}, "
-            f"median MSE {result.mse_at(0.5).value:.2e}, MSE90 {result.mse_at(0.9)}",
+            f"{name:9} {seconds:4.0f} s of training, accuracy {result.attacked.float().mean():.3f}, fooled "
+            f"{int(result.success[result.attacked].sum())} of {int(result.attacked.sum())}, median MSE "
+            f"{result.mse_at(0.5).value:.2e}, MSE90 {result.mse_at(0.9)}",
             flush=True,
         )
 

@@ -66,11 +66,12 @@ def run_study(source: str | Path, **options: Any) -> Run:
     from advdim.data.ladder import build_ladder
     from advdim.study import study
     from advdim.study.cluster import pool_for
+    from advdim.study.plan import Plan
 
     settings, device, collection, resolutions = study.checked(settings)
     with claimed(folder, "study") as work, pool_for(settings, device, work, []) as pool:
         ladder = build_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
-        return write_report(study.study_into(folder, study.Plan(settings, ladder, work, device), pool))
+        return write_report(study.study_into(folder, Plan(settings, ladder, work, device), pool))
 
 
 def plan_study(source: str | Path, **options: Any) -> pd.DataFrame:
@@ -81,10 +82,11 @@ def plan_study(source: str | Path, **options: Any) -> pd.DataFrame:
     from advdim.data.ladder import foreseen_ladder
     from advdim.study import study
     from advdim.study.estimate import estimate
+    from advdim.study.plan import Plan
 
     settings, device, collection, resolutions = study.checked(settings)
     ladder = foreseen_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
-    return estimate(study.all_jobs(study.Plan(settings, ladder, work, device)), device)
+    return estimate(study.all_jobs(Plan(settings, ladder, work, device)), device)
 
 
 def run_demo(out: str | None = None, **options: Any) -> Run:

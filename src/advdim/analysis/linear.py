@@ -11,12 +11,8 @@ from advdim import devices
 from advdim.attacks.rowwise import bisect
 from advdim.training.examples import Examples
 
-PENALTIES = (
-    0.1,
-    1.0,
-    10.0,
-    100.0,
-)  # times the mean squared length of a centered image, so free of resolution
+# Times the mean squared length of a centered image, and so free of resolution.
+PENALTIES = (0.1, 1.0, 10.0, 100.0)
 BLOCK_VALUES = 2**27
 
 

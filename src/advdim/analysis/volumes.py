@@ -27,8 +27,7 @@ def check_memory(dimension: int, device: torch.device) -> None:
     if need > free:
         raise InputError(
             f"The PCA box in {dimension:,} dimensions needs {need / 2**30:,.1f} GiB of memory, and "
-            f"{free / 2**30:.1f} GiB "
-            "are free. Use a lower resolution, or the conformal method."
+            f"{free / 2**30:.1f} GiB are free. Use a lower resolution, or the conformal method."
         )
 
 
@@ -103,8 +102,7 @@ def fit_box(stream: Stream, samples: int, dimension: int, device: torch.device) 
     if (rank := int((variances > noise).sum())) < dimension:
         raise InputError(
             f"These {samples:,} images span only {rank:,} of {dimension:,} dimensions, so the box has no "
-            "volume. "
-            f"It takes at least {dimension + 1:,} distinct images that vary in every direction."
+            f"volume. It takes at least {dimension + 1:,} distinct images that vary in every direction."
         )
     dtype = torch.float32 if exact else dtype
     edge = torch.full((dimension,), torch.inf, dtype=dtype, device=device)

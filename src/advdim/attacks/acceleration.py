@@ -73,7 +73,7 @@ def accelerate(
     def seconds(name: str, candidate: Logits, count: int) -> float:
         batch = probe[:1].expand(count, -1, -1, -1).contiguous()
         key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__, name)
-        return _remembered(key, lambda: _seconds(candidate, batch))
+        return _remembered(key, lambda: gradient_seconds(candidate, batch))
 
     best = plain = Accelerated(checked(lambda: folded(torch.float32), 1e-3) or reference)
     on_cpu, count = probe.device.type == "cpu", min(engine.slots, attacks)
@@ -154,7 +154,7 @@ def _compiled(model: Logits, slots: int) -> Logits:
     return lambda images: (compiled if len(images) == slots and images.requires_grad else model)(images)
 
 
-def _seconds(model: Logits, batch: Tensor) -> float:
+def gradient_seconds(model: Logits, batch: Tensor) -> float:
     times = []
     for _ in range(2 if batch.device.type == "cpu" else 4):
         start = time.perf_counter()

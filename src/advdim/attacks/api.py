@@ -17,6 +17,7 @@ from advdim.attacks.pgd import PGD
 from advdim.attacks.result import AttackResult
 from advdim.attacks.rowwise import NORMS, dot
 from advdim.attacks.search import EFFORTS
+from advdim.bounds.quantile import quantile
 from advdim.errors import InputError, choose
 from advdim.models.contract import Model, device_of
 
@@ -131,9 +132,9 @@ def best_step(outcomes: dict[float, Tensor], rate: float = 0.99) -> float:
     """The step with the lowest MSE90 that fools `rate` of the images; else the most successful."""
 
     def cost(step: float) -> tuple[float, float, float]:
-        mse = outcomes[step].double().sort().values
+        mse = outcomes[step].cpu()
         missed = max(0.0, rate - float(mse.isfinite().double().mean()))
-        return missed, float(mse[max(0, -(-9 * len(mse) // 10) - 1)]), -step
+        return missed, quantile(mse.numpy(), 0.9).value, -step
 
     return min(outcomes, key=cost)
 

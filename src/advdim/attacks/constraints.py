@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advdim.attacks.rowwise import State, size
+from advdim.attacks.rowwise import State, on_grid_, size
 from advdim.attacks.subspaces import Groups, Subspace
 from advdim.errors import InputError
 
@@ -45,7 +45,7 @@ class Constraints:
         """The image that the model is shown."""
         point = x + delta
         if self.quantize:
-            point = point.mul_(255).round_().div_(255)
+            point = on_grid_(point)
         return point.clamp_(0, 1) if self.box else point
 
     def holds(self, x: Tensor, point: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ FINDINGS = {
     ),
     "spot_check": (
         "A gradient-free spot check beat the gradient search.",
-        "The images of its batch got the remedies for a poor fit, and a gradient-free search if it "
-        "won again.",
+        "The images of its batch got the remedies for a poor fit, and a gradient-free search if it won "
+        "again.",
     ),
     "outdone": (
         "A gradient-free spot check beat the chosen method.",

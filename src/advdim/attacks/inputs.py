@@ -19,8 +19,8 @@ def checked_images(images: Any, *, box: bool = True) -> Tensor:
         raise InputError(f"Expected images of shape (N, C, H, W), got {shape}.{fix}")
     if shape[3] in (1, 3, 4) and shape[1] > 4:
         raise InputError(
-            f"Expected the layout (N, C, H, W), got {shape}, which has its channels last. "
-            "Pass images.permute(0, 3, 1, 2)."
+            f"Expected the layout (N, C, H, W), got {shape}, which has its channels last. Pass "
+            "images.permute(0, 3, 1, 2)."
         )
     if not images.is_floating_point() and images.dtype != torch.uint8:
         raise InputError(f"Expected float images in [0,1] or uint8, got {images.dtype}.")

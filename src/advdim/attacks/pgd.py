@@ -36,9 +36,8 @@ class Descent:
     settings: PGD
     constraints: Constraints
     training: bool = False  # the last iterate is used whether or not it works, so it is not looked at
-    newton: float = (
-        0.0  # step this multiple of the way to the linearized boundary, and at most `settings.step`
-    )
+    # Step this multiple of the way to the linearized boundary, and at most `settings.step`.
+    newton: float = 0.0
 
     def start(self, problem: State) -> State:
         x = problem["x"]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from advdim.attacks.findings import FINDINGS
 from advdim.bounds.quantile import Estimate, quantile
+from advdim.data.saving import save_exactly
+from advdim.errors import InputError
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,9 +46,6 @@ class AttackResult:
 
     def save(self, folder: str | Path, *, suffix: str = ".png") -> list[Path]:
         """Write each successful example losslessly, named by its index."""
-        from advdim.data.saving import save_exactly
-        from advdim.errors import InputError
-
         if not self.quantized:
             raise InputError(
                 "Rounding to 8 bits undoes these examples. Attack with quantize=True to save them."

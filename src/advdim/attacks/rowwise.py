@@ -36,6 +36,11 @@ def unit(a: Tensor) -> Tensor:
     return scaled(a, 1 / size(a).clamp_min(TINY))
 
 
+def on_grid_(a: Tensor) -> Tensor:
+    """Rounds to 8-bit levels, in place."""
+    return a.mul_(255).round_().div_(255)
+
+
 def pick(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(per_image(condition, a), a, b)
 

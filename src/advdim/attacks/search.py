@@ -164,9 +164,8 @@ class Search:
         boldness = self.effort.forget + (0.8 - self.effort.forget) * (1 - bend)
         fading = ((1 - progress) / 0.7).clamp(max=1)
         forget = 0.03 + (boldness - 0.03) * fading
-        if (
-            self.effort.exhaustive
-        ):  # a target's optimum lies where rivals tie, and only tiny steps settle there
+        if self.effort.exhaustive:
+            # A target's optimum lies where rivals tie, and only tiny steps settle there.
             forget = forget.where(~aimed, 0.001 + boldness * fading**3)
         reach = torch.where(
             landing, 0.05 + 0.02 * tries + 0.01 * (tries - 4).clamp_min(0) ** 2, 0.25 - 0.2 * progress

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.geometry import Geometry, Move, movable
-from advdim.attacks.rowwise import TINY, State, bisect, per_image, scaled, size
+from advdim.attacks.rowwise import TINY, State, bisect, on_grid_, per_image, scaled, size
 
 
 def _secant(state: State, move: Move, amount: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class Manhattan(Geometry):
         def cut(threshold: Tensor) -> Tensor:
             level = per_image(threshold, wish)
             kept = wish - wish.clamp(-level, level)
-            kept = kept.mul_(255).round_().div_(255) if self.constraints.quantize else kept
+            kept = on_grid_(kept) if self.constraints.quantize else kept
             return kept.clamp_(state["low"], state["high"])
 
         threshold = bisect(lambda t: size(cut(t), "l1") <= budget, 0 * total, size(wish, "linf"), 16)
@@ -72,7 +72,7 @@ class Sparse(Geometry):
         )
         change = memory.clamp(state["low"], state["high"])
         if self.constraints.quantize:
-            change = change.mul_(255).round_().div_(255)
+            change = on_grid_(change)
 
         secant = _secant(state, move, count)
         more = torch.where(
@@ -83,7 +83,7 @@ class Sparse(Geometry):
         # It never pays to search among more values than the best example changes.
         count = (count + more * (move.reach > 0)).minimum(state["distance"] - 1).clamp(1, delta[0].numel())
         score = memory.abs().flatten(1)
-        least = score.sort(descending=True).values.gather(1, count.long()[:, None] - 1)
+        least = score.topk(int(count.max())).values.gather(1, count.long()[:, None] - 1)
         return {
             "delta": change * (score >= least).view(delta.shape),
             "memory": memory,

@@ -1,6 +1,5 @@
 """One perturbation for all images."""
 
-import torch
 from torch import Tensor
 
 from advdim.attacks import subspaces
@@ -41,4 +40,4 @@ def fit_universal(
             break
         pull = unit(unit(slopes[margins >= 0]).mean(0, keepdim=True))
         change = radius * unit(change / radius - pull / (1 + turn / 2))
-    return torch.squeeze(best, 0)
+    return best[0]

@@ -54,8 +54,8 @@ def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
             print(f"Files left out: {len(skipped)}, such as {file} ({reason}).")
         if failures := run.summary.get("failures"):
             print(
-                f"Jobs that failed: {len(failures)}. The report lists them, and the same command "
-                "retries them."
+                f"Jobs that failed: {len(failures)}. The report lists them, and the same command retries "
+                "them."
             )
         print(f"Report: {run.report}")
     if not run.ok and name != "build_report":

@@ -59,9 +59,8 @@ def blur(images: Tensor) -> Tensor:
 
 
 def sharpen(images: Tensor) -> Tensor:
-    return _filtered(
-        images, torch.nn.functional.pad(torch.tensor([[32.0]]), (1,) * 4, value=-2.0)
-    )  # its SHARPEN
+    kernel = torch.nn.functional.pad(torch.tensor([[32.0]]), (1,) * 4, value=-2.0)  # Pillow's SHARPEN
+    return _filtered(images, kernel)
 
 
 GEOMETRY: tuple[Change, ...] = (

@@ -10,25 +10,8 @@ from advdim.limits import check_classes
 from advdim.storage import key_of
 
 # HEIC is listed so that such photos are reported as unreadable, not passed over in silence.
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "tif",
-        "tiff",
-        "bmp",
-        "gif",
-        "ppm",
-        "pgm",
-        "avif",
-        "heic",
-    ]
-)
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm"}
+SUFFIXES |= {".pgm", ".avif", ".heic"}
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),

@@ -48,6 +48,5 @@ def _stored(cell: dict) -> Path:
         return Path(cell["path"] or "")
     path = storage.cache_folder() / "images" / storage.digest_of_bytes(cell["bytes"])
     if not path.exists():
-        with storage.atomic(path) as scratch:
-            scratch.write_bytes(cell["bytes"])
+        storage.write_bytes(path, cell["bytes"])
     return path

@@ -14,17 +14,16 @@ from advdim.models.contract import Classifier
 from advdim.models.defenses import behind
 from advdim.models.denoiser import DnCNN
 from advdim.models.jpeg import JPEG
-from advdim.models.weights import load_into, read_weights, unreadable
+from advdim.models.weights import load_into, read_weights, unreadable, without_architecture
 
 FORMAT_VERSION = 1
 FROZEN_PART, DENOISER_PART = "network.encoder.", "before.0."
 
 
 def write_tensors(path: Path, state: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with storage.atomic(path) as scratch:
-        scratch.write_bytes(
-            save({name: t.detach().cpu().contiguous() for name, t in state.items()}, metadata)
-        )
+    storage.write_bytes(
+        path, save({name: t.detach().cpu().contiguous() for name, t in state.items()}, metadata)
+    )
 
 
 def save_checkpoint(path: Path, model: Classifier, backbone: str) -> None:
@@ -52,7 +51,7 @@ def load_checkpoint(path: Path) -> Classifier:
     except Exception as error:
         raise unreadable(path, error) from error
     if "advdim" not in metadata:
-        raise InputError(f"{path} holds weights alone. Name their architecture: timm:NAME --weights {path}")
+        raise without_architecture(path)
     about = json.loads(metadata["advdim"])
     if about["format_version"] > FORMAT_VERSION:
         raise InputError(

@@ -14,7 +14,7 @@ from advdim.models.backbones import create_timm, preprocessing
 from advdim.models.checkpoint import load_checkpoint
 from advdim.models.contract import Classifier, Normalize, Resize
 from advdim.models.exported import load_onnx, load_pt2
-from advdim.models.weights import load_into, read_weights
+from advdim.models.weights import load_into, read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx or study .safetensors file"
 
@@ -43,7 +43,7 @@ def load_model(name: str | Path, *, weights: str | Path | None = None) -> nn.Mod
         return loaders[path.suffix.lower()](path).eval()
     if path.is_file():
         read_weights(path)
-        raise InputError(f"{path} holds weights alone. Name their architecture: timm:NAME --weights {path}")
+        raise without_architecture(path)
     raise InputError(f"Cannot find the model {name!r}. Expected {FORMS}.")
 
 

@@ -26,6 +26,10 @@ def unreadable(path: Path, error: BaseException) -> InputError:
     return InputError(f"{path} cannot be read and may be cut short: {first_line(error)}")
 
 
+def without_architecture(path: Path) -> InputError:
+    return InputError(f"{path} holds weights alone. Name their architecture: timm:NAME --weights {path}")
+
+
 def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         is_safetensors = path.suffix.lower() == ".safetensors"

@@ -45,24 +45,22 @@ def checks(run: Run) -> Section:
         for name, count in n["findings"].items()
     ]
     blocks: list[str | Table | Plot] = [
-        "Every distance is that of an example that fooled the model itself in float32, with a margin. "
-        "It is an "
-        "upper bound: a better attack can only lower it. An image that was not fooled has an infinite "
-        "distance "
-        "and stays in every count."
+        "Every distance is that of an example that fooled the model itself in float32, with a margin. It "
+        "is an upper bound: a better attack can only lower it. An image that was not fooled has an "
+        "infinite distance and stays in every count."
     ]
     checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
     if checked:
         beaten = any({"spot_check", "outdone"} & n["findings"].keys() for n in networks)
         verdict = "It found smaller examples; see below." if beaten else "It found no smaller example."
         blocks.append(
-            f"A gradient-free spot check spent {queries:,} queries on {checked} of the most "
-            f"robust-looking images. {verdict}"
+            f"A gradient-free spot check spent {queries:,} queries on {checked} of the most robust-looking "
+            f"images. {verdict}"
         )
     if run.summary["settings"]["method"] != "auto":
         blocks.append(
-            "The remedies for masked gradients belong to the method auto, and did not run. These "
-            "distances may be far above the least."
+            "The remedies for masked gradients belong to the method auto, and did not run. These distances "
+            "may be far above the least."
         )
     if records:
         blocks.append(
@@ -125,8 +123,8 @@ def data(run: Run) -> Section:
         )
     if conflicts := about["conflicts"]:
         caption = (
-            f"{len(conflicts)} sets of identical photos carry conflicting labels. Copies never straddle "
-            "two splits."
+            f"{len(conflicts)} sets of identical photos carry conflicting labels. Copies never straddle two "
+            "splits."
         )
         blocks.append(
             _plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts])
@@ -140,27 +138,24 @@ def method(run: Run) -> Section:
     blocks: list[str | Table | Plot] = []
     if networks:
         blocks.append(
-            f"The attack is {ATTACKS.get(settings['method'], 'one that the user supplied')}. Distortion "
-            "is measured on pixels in [0,1], "
-            "before any "
-            "defense, resizing or normalization; MSE is the squared L2 distance over the dimension n. "
-            "The interval "
-            "of an MSE90 is a pair of order statistics, exact for any distribution."
+            f"The attack is {ATTACKS.get(settings['method'], 'one that the user supplied')}. Distortion is "
+            "measured on pixels in [0,1], before any defense, resizing or normalization; MSE is the "
+            "squared L2 distance over the dimension n. The interval of an MSE90 is a pair of order "
+            "statistics, exact for any distribution."
         )
     regimes = {network["regime"] for network in networks}
     if "jpeg" in regimes:
         blocks.append(
             f"JPEG is the real codec at quality {settings['jpeg_quality']} with 4:2:0 chroma. Gradients "
-            "pass through a differentiable stand-in."
+            "pass through a smooth stand-in for its rounding."
         )
     if denoiser := summary.get("denoiser"):
         origin = "trained on the run's own images" if denoiser["trained_here"] else "with the given weights"
         blocks.append(
             f"The denoiser is a DnCNN of {denoiser['depth']} layers and {denoiser['width']} channels, "
-            f"{origin}. On held-out "
-            f"images with noise of {denoiser['noise']:g}/255 it raises PSNR from "
-            f"{denoiser['psnr_noisy']:.1f} to "
-            f"{denoiser['psnr_denoised']:.1f} dB, a gain of {denoiser['gain']:.1f} dB."
+            f"{origin}. On held-out images with noise of {denoiser['noise']:g}/255 it raises PSNR from "
+            f"{denoiser['psnr_noisy']:.1f} to {denoiser['psnr_denoised']:.1f} dB, a gain of "
+            f"{denoiser['gain']:.1f} dB."
         )
     if any(network["model"] == "clip" for network in networks):
         blocks.append(

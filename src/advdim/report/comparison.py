@@ -77,8 +77,7 @@ def report(run: Run) -> Report:
     weaker, stronger = int((table["typical_high"] < 1).sum()), int((table["typical_low"] > 1).sum())
     answer = (
         f"Against {first}, the typical image is clearly easier to fool in {weaker} of {len(table)} "
-        "comparisons, "
-        f"and clearly harder in {stronger}."
+        f"comparisons, and clearly harder in {stronger}."
     )
     columns = {
         "Run": text("run"),
@@ -100,8 +99,8 @@ def report(run: Run) -> Report:
         Table("comparison", caption, table, columns | ratios),
         Plot(
             "comparison",
-            "A point for each image; below the line it became easier to fool. Failures are drawn at "
-            "the edge.",
+            "A point for each image; below the line it became easier to fool. Failures are drawn at the "
+            "edge.",
             partial(scatter_figure, pairs),
         ),
         Table(

@@ -82,8 +82,7 @@ def reading(row: dict[str, Any], lowest: int, falls: bool) -> str:
     if name == "downsampling":
         return (
             f"Downsampling defense. The {lowest} px network behind an area downsampling, on the real "
-            "photos, has the "
-            f"exponent {shown}. The table shows what it costs in accuracy."
+            f"photos, has the exponent {shown}. The table shows what it costs in accuracy."
         )
     if name == "null":
         sound = abs(row["exponent"]) <= NULL_TOLERANCE
@@ -143,8 +142,8 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
             partial(figure_of, table, slopes),
         ),
         *(reading(row, lowest, falls) for row in records),
-        "Each network was trained once. The intervals cover the choice of test images, and not that of "
-        "the training seed.",
+        "Each network was trained once. The intervals cover the choice of test images, and not that of the "
+        "training seed.",
         Table(
             "control_exponents",
             "Each control's exponent, and how it differs from the measured one.",

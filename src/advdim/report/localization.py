@@ -68,8 +68,8 @@ def paper_table(table: pd.DataFrame) -> Table:
         rows |= {title: controls[column].mean() for column, title in names.items()}
     data = pd.DataFrame(rows).T.rename(columns=lambda r: f"{r} px").rename_axis("set").reset_index()
     caption = (
-        "The rate λ: a set of volume exp(-λn) holds the class. Relative localization is the classes' "
-        "mean less the whole set's."
+        "The rate λ: a set of volume exp(-λn) holds the class. Relative localization is the classes' mean "
+        "less the whole set's."
     )
     return Table(
         "localization",
@@ -122,11 +122,9 @@ def rate_blocks(rows: pd.DataFrame, table: pd.DataFrame) -> list[Block]:
         columns |= {"Sampling adds": fixed("inflation", ".3f"), "Spread": fixed("spread", ".3f")}
     words = (
         "These are the paper's bounding boxes along principal axes, around augmented images. They are "
-        "descriptive "
-        "only: λ rises as N/n falls and with near-duplicates, a rotated box inflates even the cube, and "
-        "a box that "
-        "holds few held-out photos says little about the class. The spread of subsamples does not "
-        "measure that bias."
+        "descriptive only: λ rises as N/n falls and with near-duplicates, a rotated box inflates even the "
+        "cube, and a box that holds few held-out photos says little about the class. The spread of "
+        "subsamples does not measure that bias."
         if boxed
         else "Each set is an ellipsoid in the DCT basis, fitted on some photos and sized on others, so "
         "that it holds at "
@@ -171,9 +169,8 @@ def separation_table(rows: pd.DataFrame, leaders: pd.DataFrame | None = None) ->
         columns["Network's MSE90"] = distance("mse90")
     caption = (
         "Separation: the L2 distance to the nearest image of another class. A classifier that knew these "
-        "photos could "
-        "be stable within half of it, which gives the MSE90 that the data allow. 1-NN is a nearest-neighbor "
-        "classifier that has not seen the image; its figure is a proven lower bound."
+        "photos could be stable within half of it, which gives the MSE90 that the data allow. 1-NN is a "
+        "nearest-neighbor classifier that has not seen the image; its figure is a proven lower bound."
     )
     return Table("separation", caption, table, columns)
 
@@ -232,9 +229,8 @@ def study_section(run: Run, best: pd.DataFrame, leaders: pd.DataFrame) -> Sectio
     }
     caption = (
         "The concentration bounds at the measured MSE90. Each is 1 - exp(z). A volume only bounds the "
-        "density from "
-        "below, so the bound at λ is the most that the theory could give. Theorem 1 takes equal decision "
-        "regions."
+        "density from below, so the bound at λ is the most that the theory could give. Theorem 1 takes "
+        "equal decision regions."
     )
     blocks.append(
         Plot(
@@ -260,8 +256,8 @@ def report(run: Run) -> Report:
     top, bottom = leading.iloc[-1], leading.iloc[0]
     what = "the average class" if table["kind"].iloc[0] == "class" else "the collection"
     answer = (
-        f"At {top.name} px, {what} fits in a set of volume exp(-λn) with λ = {top['rate']:.2f}, which "
-        f"holds {top['coverage']:.0%} of new photos."
+        f"At {top.name} px, {what} fits in a set of volume exp(-λn) with λ = {top['rate']:.2f}, which holds "
+        f"{top['coverage']:.0%} of new photos."
     )
     answer += f" At {bottom.name} px, λ is {bottom['rate']:.2f}." * (len(leading) > 1)
     sections = [*account.failures(run), Section("Localization", rate_blocks(rows, table))]

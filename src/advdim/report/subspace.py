@@ -156,9 +156,8 @@ def universal_table(rows: pd.DataFrame) -> Table:
     }
     caption = (
         "Predictions changed by one perturbation, fitted on other images and saved as "
-        "universal-RESOLUTION.npy. "
-        "The bound is for points uniform on a decision region inside the cube. Photos are not, so they "
-        "may fall under it."
+        "universal-RESOLUTION.npy. The bound is for points uniform on a decision region inside the cube. "
+        "Photos are not, so they may fall under it."
     )
     return Table("universal", caption, pd.DataFrame(records), columns)
 
@@ -211,8 +210,7 @@ def report(run: Run) -> Report:
         if settings["unbounded"]
         else (
             "Each example lies in its subspace and in [0,1] at once. Where a photo has more saturated "
-            "pixels than the "
-            "subspace can steer around, no example may exist; the theory ignores that."
+            "pixels than the subspace can steer around, no example may exist; the theory ignores that."
         )
     )
     rates: list[Block] = [f"The model's own predictions were attacked. {setting}"]
@@ -222,8 +220,8 @@ def report(run: Run) -> Report:
         rates.append(
             Plot(
                 f"fooling_{resolution}",
-                f"Fooling rate{at}. A band is the range over draws, or the images' 95% interval where "
-                "that is wider.",
+                f"Fooling rate{at}. A band is the range over draws, or the images' 95% interval where that "
+                "is wider.",
                 partial(fooling_figure, group, rate),
             )
         )

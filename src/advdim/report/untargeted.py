@@ -28,8 +28,8 @@ def answer(best: pd.DataFrame, scaling: pd.DataFrame, norm: str, several: bool) 
         return f"{where}, {name} classifies no image correctly, so there was nothing to attack."
     if not math.isfinite(top["mse90"]):
         return (
-            f"{where}, the attack fooled {name} on only {top['success']:.0%} of the images, so MSE90 was not "
-            "reached. That is no proof of robustness."
+            f"{where}, the attack fooled {name} on only {top['success']:.0%} of the images, so MSE90 was "
+            "not reached. That is no proof of robustness."
         )
     images = "the images" if math.isnan(top["accuracy"]) else "the images that it gets right"
     size = f"with an MSE of {top['mse90']:.1e} (L2 radius {top['radius90']:.2g}, PSNR {top['psnr90']:.0f} dB)"
@@ -212,16 +212,15 @@ def sections(
     if len(scaling):
         exponents = network_columns(scaling) or {"Model": text("model")}
         caption = (
-            "Slope of ln MSE90 on ln n, with a 95% bootstrap interval paired by image. At -1 the L2 "
-            "radius is "
-            "constant, and at 0 the MSE is. The interval covers the choice of images, and not that of "
+            "Slope of ln MSE90 on ln n, with a 95% bootstrap interval paired by image. At -1 the L2 radius "
+            "is constant, and at 0 the MSE is. The interval covers the choice of images, and not that of "
             "the training seed."
         )
         blocks: list[str | Table | Plot] = [
             Plot(
                 "scaling",
-                "MSE90, and the same distance as an L2 radius. Bars, where drawn, are exact 95% "
-                "intervals; an upper end needs 36 attacked images.",
+                "MSE90, and the same distance as an L2 radius. Bars, where drawn, are exact 95% intervals; "
+                "an upper end needs 36 attacked images.",
                 lambda: scaling_figure(table),
             ),
             Table("scaling", caption, scaling, exponents | {"Exponent": interval("exponent", ".2f")}),

@@ -1,9 +1,6 @@
 """Attack jobs. A large attack is cut into shards of images, and each is stored as it finishes."""
 
-import os
 import re
-import shutil
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -23,7 +20,7 @@ from advdim.data.collection import Photo
 from advdim.models.contract import Model
 from advdim.study.jobs import Job, job_folder
 from advdim.study.rows import Recipe, attack_batch
-from advdim.study.run import replace_outputs, write_rows
+from advdim.study.run import write_rows
 from advdim.study.settings import Attacking
 
 MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
@@ -193,23 +190,10 @@ def attack_jobs(
             if len(rows):
                 write_rows(folder / "rows.parquet", rows)
             if outcome.examples:
-                shown = list(outcome.examples)
-                after = attacker.logits(
-                    torch.from_numpy(np.stack(list(outcome.examples.values()))).to(subject.device)
+                write_rows(
+                    folder / "gallery.parquet",
+                    _gallery(attacker, pixels, names, outcome.examples).assign(**about),
                 )
-                changes = [outcome.examples[i] - pixels[i] / np.float32(255) for i in shown]
-                peaks = [float(np.abs(change).max()) or 1.0 for change in changes]
-                gallery = {
-                    "file": names[shown],
-                    "original": [pixels[i].tobytes() for i in shown],
-                    "change": [
-                        (c * 127 / p).round().astype(np.int8).tobytes()
-                        for c, p in zip(changes, peaks, strict=True)
-                    ],
-                    "peak": peaks,
-                    "fooled_as": after.argmax(1).cpu().numpy(),
-                }
-                write_rows(folder / "gallery.parquet", pd.DataFrame(gallery | about))
             precision = {"precision": attacker.fast.precision} if recipe.method == "auto" else {}
             return outcome.notes | precision | {"skipped": skipped}
 
@@ -237,61 +221,29 @@ def attack_jobs(
     return [job(start) for start in range(0, len(photos), size)]
 
 
+def _gallery(
+    attacker: Attacker, pixels: np.ndarray, names: np.ndarray, examples: dict[int, np.ndarray]
+) -> pd.DataFrame:
+    records = []
+    for place, example in examples.items():
+        change = example - pixels[place] / np.float32(255)
+        peak = float(np.abs(change).max()) or 1.0
+        after = attacker.logits(torch.from_numpy(example[None]).to(attacker.device))
+        records.append(
+            {
+                "file": names[place],
+                "original": pixels[place].tobytes(),
+                "change": (change * 127 / peak).round().astype(np.int8).tobytes(),
+                "peak": peak,
+                "fooled_as": int(after.argmax()),
+            }
+        )
+    return pd.DataFrame(records)
+
+
 def example_name(file: str, subject: Subject, target: int | None) -> str:
     """One flat, safe name. The digest keeps a/b.jpg and a_b.png apart."""
     stem = re.sub(r"[^\w-]+", "_", f"{subject.model}-{subject.regime}")[-40:]
     photo = re.sub(r"[^\w-]+", "_", Path(file).stem)[:40]
     goal = "" if target is None else f"-to{target}"
     return f"{stem}-{subject.resolution}px-{photo}-{storage.key_of(file, subject.model)[:8]}{goal}.png"
-
-
-def gather(jobs: Sequence[Job], name: str = "rows") -> pd.DataFrame:
-    """The rows of `jobs`, or none at all if any of them failed: half a network's rows would mislead."""
-    paths = [job.folder / f"{name}.parquet" for job in jobs] if all(job.done for job in jobs) else []
-    return stacked([pd.read_parquet(path) for path in paths if path.exists()])
-
-
-def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    full = [table for table in tables if len(table)]
-    return pd.concat(full, ignore_index=True) if full else pd.DataFrame()
-
-
-def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
-    notes = [job.notes for job in jobs if job.done]
-    findings: Counter[str] = sum((Counter(note.get("findings", {})) for note in notes), Counter())
-    totals = {
-        key: sum(note.get(key, 0) for note in notes) for key in ("spot_checked", "spot_queries", "seconds")
-    }
-    precision = next((note["precision"] for note in notes if "precision" in note), "float32")
-    about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
-    return about | totals | {"findings": dict(findings), "search_precision": precision}
-
-
-def publish(source: Path, destination: Path) -> Path:
-    """Show a finished file under a readable name, at no cost in space where the file system has links."""
-    with storage.atomic(destination) as scratch:
-        try:
-            os.link(source, scratch)
-        except OSError:
-            shutil.copyfile(source, scratch)
-    return destination
-
-
-def publish_examples(
-    folder: Path, subjects: Sequence[Subject], jobs: Sequence[Job], rows: pd.DataFrame
-) -> pd.DataFrame:
-    """Gather the saved examples under `examples/`, and name each in its row."""
-    files = [path for job in jobs if job.done for path in (job.folder / "examples").glob("*.png")]
-    replace_outputs(folder, "examples", [publish(path, folder / "examples" / path.name) for path in files])
-    if not files or not len(rows):
-        return rows
-    saved, by_title = {path.name for path in files}, {(s.model, s.regime, s.resolution): s for s in subjects}
-    names = [
-        example_name(
-            r["file"],
-            by_title[r["model"], r["regime"], r["resolution"]],
-            None if pd.isna(r["target"]) else r["target"],
-        )
-        for r in rows.to_dict("records")
-    ]
-    return rows.assign(example=[f"examples/{name}" if name in saved else None for name in names])

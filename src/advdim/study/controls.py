@@ -29,7 +29,7 @@ LINEAR_TRAINING_IMAGES = 8000  # its memory grows with their square
 
 def control_jobs(plan: Plan) -> list[Job]:
     backbone, (lowest, *higher) = plan.settings.backbones[0], plan.ladder.rungs
-    recipe = replace(attacking.recipe_of(plan.settings), pgd=None, eight_bit=False, prediction_change=False)
+    recipe = attacking.recipe_of(plan.settings).bare()
     attack = partial(
         attacking.attack_jobs, plan.bench, plan.work, photos=plan.tested, recipe=recipe, purpose="Control"
     )

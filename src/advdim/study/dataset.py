@@ -88,7 +88,5 @@ def _place(photo: Photo) -> str:
         cleaned = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.', "_", name)[:60]
         return cleaned if cleaned == name else f"{cleaned}-{storage.key_of(name)[:6]}"
 
-    return (
-        f"{photo.split}/{safe(photo.label or '')}/"
-        f"{safe(Path(photo.name).stem)}-{storage.key_of(photo.name)[:8]}.png"
-    )
+    name = f"{safe(Path(photo.name).stem)}-{storage.key_of(photo.name)[:8]}.png"
+    return f"{photo.split}/{safe(photo.label or '')}/{name}"

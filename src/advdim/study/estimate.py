@@ -1,13 +1,12 @@
 """`--dry-run`: the jobs of a study, and how long they may take on this machine."""
 
-import time
 from collections.abc import Sequence
 from functools import cache
 
 import pandas as pd
 import torch
 
-from advdim.attacks.goal import linearize
+from advdim.attacks.acceleration import gradient_seconds
 from advdim.models import backbones
 from advdim.models.contract import Classifier
 from advdim.study.jobs import Job
@@ -24,12 +23,7 @@ def estimate(jobs: Sequence[Job], device: torch.device) -> pd.DataFrame:
         model = Classifier(network, backbones.preprocessing(network)).eval().requires_grad_(False).to(device)
         fixed = network.pretrained_cfg.get("fixed_input_size")
         batch = 64 if device.type == "cuda" else 2 if fixed else max(2, min(32, 2**18 // resolution**2))
-        images, seconds = torch.rand(batch, 3, resolution, resolution, device=device), []
-        for _ in range(2):
-            start = time.perf_counter()
-            float(linearize(model, images)[1](lambda z: z[:, 0]).sum())
-            seconds.append(time.perf_counter() - start)
-        return min(seconds) / batch
+        return gradient_seconds(model, torch.rand(batch, 3, resolution, resolution, device=device)) / batch
 
     return pd.DataFrame(
         {

@@ -19,10 +19,10 @@ from advdim.data.collection import Collection, Photo
 from advdim.data.ladder import Ladder, build_ladder
 from advdim.errors import InputError
 from advdim.study import dataset
-from advdim.study.attacking import gather, stacked
 from advdim.study.execution import execute
 from advdim.study.jobs import Job, job_folder
 from advdim.study.plan import Plan
+from advdim.study.results import gather, stacked
 from advdim.study.run import Run, write_rows, write_run
 from advdim.study.settings import LocalizeSettings
 

@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from advdim.attacks.attacker import Method
 from advdim.attacks.findings import loose
 from advdim.errors import InputError
 from advdim.models.loading import load_function
-from advdim.study import attacking, denoising
+from advdim.study import attacking, denoising, results
 from advdim.study.execution import Pool, execute
 from advdim.study.jobs import Lazy
 from advdim.study.run import Run, write_run
@@ -70,13 +69,7 @@ def measure_into(
             **common,
         )
         if targets:
-            aimed = replace(
-                recipe,
-                untargeted=False,
-                targets=tuple(targets),
-                eight_bit=settings.save_examples,
-                prediction_change=False,
-            )
+            aimed = recipe.toward(targets, save=settings.save_examples)
             jobs += attacking.attack_jobs(
                 bench, work, subject, target.photos, aimed, purpose="Targets", **common
             )
@@ -85,11 +78,11 @@ def measure_into(
     every = [job for jobs in plans for job in jobs]
     failures = execute([*filter(None, tunings), *every], pool, strict=True)
 
-    rows = attacking.stacked([attacking.gather(jobs) for jobs in plans])
-    rows = attacking.publish_examples(folder, subjects, every, rows)
+    rows = results.stacked([results.gather(jobs) for jobs in plans])
+    rows = results.publish_examples(folder, subjects, every, rows)
     skipped = {name: why for job in every if job.done for name, why in job.notes["skipped"].items()}
     networks = [
-        attacking.diagnostics(subject, jobs)
+        results.diagnostics(subject, jobs)
         | ({"pgd_step": tuning.notes["step"]} if tuning and tuning.done else {})
         for subject, jobs, tuning in zip(subjects, plans, tunings, strict=True)
     ]
@@ -103,7 +96,7 @@ def measure_into(
         summary["gate"] = _gate(
             rows, settings.fail_under, bool(failures), settings.method == "auto" and loose(networks)
         )
-    gallery = attacking.stacked([attacking.gather(jobs, "gallery") for jobs in plans])
+    gallery = results.stacked([results.gather(jobs, "gallery") for jobs in plans])
     return write_run(folder, "measure", summary, {"samples": rows, "gallery": gallery})
 
 

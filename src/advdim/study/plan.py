@@ -1,7 +1,7 @@
 """A study as jobs: train each network, then attack it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -197,22 +197,15 @@ class Plan:
         )
         validation, targeted = [], []
         if len(settings.backbones) * len(settings.regimes) > 1:
-            lean = replace(recipe, pgd=None, eight_bit=False, prediction_change=False)
             tuned = tuning if settings.method == "pgd" else None
             validation = attacking.attack_jobs(
-                *shared, subject, held_out, lean, purpose="Validate", tuning=tuned
+                *shared, subject, held_out, recipe.bare(), purpose="Validate", tuning=tuned
             )
         untargeted = attacking.attack_jobs(
             *shared, subject, self.tested, recipe, tuning=tuning, save=settings.save_examples
         )
         if self.targets:
-            aimed = replace(
-                recipe,
-                untargeted=False,
-                targets=tuple(self.targets),
-                eight_bit=settings.save_examples,
-                prediction_change=False,
-            )
+            aimed = recipe.toward(self.targets, save=settings.save_examples)
             targeted = attacking.attack_jobs(
                 *shared, subject, self.tested, aimed, purpose="Targets", save=settings.save_examples
             )

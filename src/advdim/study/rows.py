@@ -1,7 +1,7 @@
 """From a batch of images to rows of the one table."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,16 @@ class Recipe:
     eight_bit: bool = False
     prediction_change: bool = True  # also attack misclassified images, for the PC risk
     seed: int = 0
+
+    def toward(self, targets: Sequence[int], *, save: bool) -> "Recipe":
+        """The targeted attacks alone. They search the 8-bit grid only to `save` their examples."""
+        return replace(
+            self, untargeted=False, targets=tuple(targets), eight_bit=save, prediction_change=False
+        )
+
+    def bare(self) -> "Recipe":
+        """The main attack alone, for validation and controls."""
+        return replace(self, pgd=None, eight_bit=False, prediction_change=False)
 
 
 @dataclass

@@ -152,8 +152,8 @@ def _summary(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not the summary of a run: {first_line(error)}") from error
     if newer:
         raise InputError(
-            f"{folder} has format version {summary['format_version']}, from a newer advdim. "
-            f"This one reads up to {FORMAT_VERSION}: upgrade it."
+            f"{folder} has format version {summary['format_version']}, from a newer advdim. This one reads "
+            f"up to {FORMAT_VERSION}: upgrade it."
         )
     return summary
 

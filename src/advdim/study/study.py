@@ -15,7 +15,7 @@ from advdim.data.split import assign_splits
 from advdim.errors import InputError
 from advdim.models.backbones import checked_backbone
 from advdim.models.denoiser import load_denoiser
-from advdim.study import attacking, controls, denoising, localizing
+from advdim.study import attacking, controls, denoising, localizing, results
 from advdim.study.dataset import describe, selected
 from advdim.study.execution import Pool, execute
 from advdim.study.jobs import Job, in_order
@@ -72,7 +72,7 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     settings, networks, extras = plan.settings, plan.networks, extra_jobs(plan)
     failures = execute(first_jobs(plan), pool)
     finished = [n for n in networks if all(job.done for job in (*n.validation, *n.untargeted))]
-    validation = attacking.stacked([attacking.gather(n.validation) for n in finished])
+    validation = results.stacked([results.gather(n.validation) for n in finished])
     chosen = {n.subject.resolution: (n.subject.model, n.subject.regime) for n in finished}
     chosen |= most_robust(validation) if len(validation) else {}
     best = [n for n in finished if chosen[n.subject.resolution] == (n.subject.model, n.subject.regime)]
@@ -83,11 +83,9 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     def own_jobs(network: Network) -> list[Job]:
         return network.untargeted + (network.targeted if network in aimed else [])
 
-    parts = [attacking.gather(n.untargeted) for n in finished] + [attacking.gather(n.targeted) for n in aimed]
+    parts = [results.gather(n.untargeted) for n in finished] + [results.gather(n.targeted) for n in aimed]
     attacks = [job for n in finished for job in own_jobs(n)]
-    samples = attacking.publish_examples(
-        folder, [n.subject for n in finished], attacks, attacking.stacked(parts)
-    )
+    samples = results.publish_examples(folder, [n.subject for n in finished], attacks, results.stacked(parts))
 
     summary: dict[str, Any] = {
         "settings": settings.model_dump(),
@@ -102,13 +100,13 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     for network in finished:
         subject = network.subject
         name = re.sub(r"[^\w.-]+", "_", f"{subject.model}-{subject.regime}-{subject.resolution}.safetensors")
-        files.append(attacking.publish(network.training.folder / NETWORK, folder / "networks" / name))
+        files.append(results.publish(network.training.folder / NETWORK, folder / "networks" / name))
         about = {"checkpoint": f"networks/{name}", "training": network.training.notes}
         about |= {"pgd_step": network.tuning.notes["step"]} if network.tuning else {}
-        summary["networks"].append(attacking.diagnostics(subject, own_jobs(network)) | about)
+        summary["networks"].append(results.diagnostics(subject, own_jobs(network)) | about)
     if "denoise" in settings.regimes and plan.denoiser.done:
         files.append(
-            attacking.publish(plan.denoiser.folder / denoising.FILE, folder / "networks" / denoising.FILE)
+            results.publish(plan.denoiser.folder / denoising.FILE, folder / "networks" / denoising.FILE)
         )
         summary["denoiser"] = plan.denoiser.notes
     replace_outputs(folder, "networks", files)
@@ -117,14 +115,14 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
         "samples": samples,
         "validation": validation,
         "split": split_table(plan.ladder),
-        "gallery": attacking.stacked([attacking.gather(n.untargeted, "gallery") for n in best]),
+        "gallery": results.stacked([results.gather(n.untargeted, "gallery") for n in best]),
         "ladder": _examples(plan.ladder),
     }
     for name, jobs in extras.items():
         by_title: dict[str, list[Job]] = {}
         for job in jobs:
             by_title.setdefault(job.name.partition(", images ")[0], []).append(job)
-        tables[name] = attacking.stacked([attacking.gather(group) for group in by_title.values()])
+        tables[name] = results.stacked([results.gather(group) for group in by_title.values()])
     return write_run(folder, "study", summary, tables)
 
 

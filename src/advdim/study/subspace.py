@@ -24,7 +24,7 @@ from advdim.attacks.universal import fit_universal, fooled_by
 from advdim.data.collection import Photo
 from advdim.errors import InputError
 from advdim.models.loading import load_model
-from advdim.study import attacking, families
+from advdim.study import attacking, families, results
 from advdim.study.execution import execute
 from advdim.study.families import Experiment
 from advdim.study.jobs import Job, job_folder
@@ -175,8 +175,7 @@ class Rung:
             )
             content = io.BytesIO()
             np.save(content, change.cpu().numpy())
-            with storage.atomic(folder / "universal.npy") as scratch:
-                scratch.write_bytes(content.getvalue())
+            storage.write_bytes(folder / "universal.npy", content.getvalue())
             return {}
 
         photos = [(p.name, p.digest) for p in self.spare + self.target.photos]
@@ -223,7 +222,7 @@ def subspace_into(
     parts, networks, skipped = [], [], dict[str, str]()
     for rung, plan in zip(rungs, plans, strict=True):
         for experiment, attacks, alignment in plan:
-            rows, geometry = attacking.gather(attacks), attacking.gather([alignment])
+            rows, geometry = results.gather(attacks), results.gather([alignment])
             if len(rows) and len(geometry):
                 about = {
                     "family": experiment.family,
@@ -233,11 +232,9 @@ def subspace_into(
                 }
                 parts.append(rows.assign(**about).merge(geometry, on="file"))
                 skipped |= {name: why for job in attacks for name, why in job.notes["skipped"].items()}
-        networks.append(
-            attacking.diagnostics(rung.subject, [job for _, attacks, _ in plan for job in attacks])
-        )
+        networks.append(results.diagnostics(rung.subject, [job for _, attacks, _ in plan for job in attacks]))
     saved = [
-        attacking.publish(job.folder / "universal.npy", folder / f"universal-{r}.npy")
+        results.publish(job.folder / "universal.npy", folder / f"universal-{r}.npy")
         for r, job in universal.items()
         if job.done
     ]
@@ -251,7 +248,7 @@ def subspace_into(
     }
     summary |= {"targets": targets, "networks": networks, "failures": failures}
     tables = {
-        "samples": attacking.stacked(parts),
-        "universal": attacking.stacked([attacking.gather([job]) for job in universal.values()]),
+        "samples": results.stacked(parts),
+        "universal": results.stacked([results.gather([job]) for job in universal.values()]),
     }
     return write_run(folder, "subspace", summary, tables)

@@ -209,8 +209,7 @@ def _refuse_chance(target: Target) -> None:
         if len(outcomes) < 10 or unlikely or best > chance + 0.15 * (1 - chance):
             return
     raise InputError(
-        f"Accuracy is {best:.0%}, near chance ({chance:.1%}). Likely causes: normalization (the model "
-        "must take "
-        f"pixels in [0,1]) or class order (taken from {target.mapping_rule}; see --classes). "
-        "Pass --allow-chance to go on."
+        f"Accuracy is {best:.0%}, near chance ({chance:.1%}). Likely causes: normalization (the model must "
+        f"take pixels in [0,1]) or class order (taken from {target.mapping_rule}; see --classes). Pass "
+        "--allow-chance to go on."
     )

@@ -83,8 +83,7 @@ def optimize(
                 saved |= {"step": step + 1, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 content = io.BytesIO()  # so that a full disk is an OSError, as everywhere else
                 torch.save(saved, content)
-                with storage.atomic(progress_file) as scratch:
-                    scratch.write_bytes(content.getbuffer())
+                storage.write_bytes(progress_file, content.getbuffer())
                 last_save = time.monotonic()
     model.load_state_dict(saved["best"])
     model.eval()
