@@ -34,7 +34,7 @@ STEPS = (
     "import advdim, torch, net; "
     "advdim.attack(net.small(), torch.rand(32, 3, 32, 32), method=advdim.PGD(1e-7, {}))"
 )
-CAP_BYTES, CAP_SECONDS = 2 * 2**30, 60  # of data, and of processor time
+CAP_BYTES, CAP_SECONDS = 4 * 2**30, 60  # of data, and of processor time
 
 
 def run(title: str, folder: Path, *arguments: str, capped: bool = False) -> None:

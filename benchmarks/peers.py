@@ -28,7 +28,7 @@ def fmn(steps: int, norm: str = "l2") -> Peer:
 
 
 def alma(steps: int) -> Peer:
-    """With the smoothing that its authors give for 100 steps."""
+    """Its defaults are for 1,000 steps. Less smoothing lets a short run settle."""
     return partial(attacks.alma, num_steps=steps, init_lr_distance=0.1, α=0.5)
 
 
