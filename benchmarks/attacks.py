@@ -28,14 +28,14 @@ IMAGENET, TRASHNET, ROBUST = "imagenet-sample", "trashnet", "robust-resnet18"
 STRONGEST = ("DDN", "FMN", "ALMA")
 # Title: model, images, px, number of images on a CPU, targeted, and whether all peers run or the strongest.
 SUITE = {
-    "MobileNet, TrashNet": ("mobilenet-standard-128", TRASHNET, 128, 32, False, True),
-    "MobileNet, adversarial": ("mobilenet-adversarial-256", TRASHNET, 256, 8, False, True),
-    "MobileNet, adversarial, targeted": ("mobilenet-adversarial-128", TRASHNET, 128, 32, True, True),
-    "MobileNet, ImageNet": ("timm:mobilenetv3_small_100.lamb_in1k", IMAGENET, 400, 8, False, False),
-    "EfficientNet, ImageNet": ("timm:tf_efficientnetv2_s.in21k_ft_in1k", IMAGENET, 96, 8, False, False),
-    "ResNet-50, ImageNet, targeted": ("timm:resnet50.a1_in1k", IMAGENET, 64, 10, True, True),
-    "ResNet-18, adversarial": ("timm:resnet18", f"{ROBUST}/test.csv", 128, 12, False, False),
-    "CLIP, TrashNet": ("clip-standard-64", TRASHNET, 64, 3, False, False),
+    "MobileNet, TrashNet": ("mobilenet-standard-128", TRASHNET, 128, 24, False, True),
+    "MobileNet, adversarial": ("mobilenet-adversarial-256", TRASHNET, 256, 10, False, False),
+    "MobileNet, adversarial, targeted": ("mobilenet-adversarial-128", TRASHNET, 128, 24, True, True),
+    "MobileNet, ImageNet": ("timm:mobilenetv3_small_100.lamb_in1k", IMAGENET, 400, 6, False, False),
+    "EfficientNet, ImageNet": ("timm:tf_efficientnetv2_s.in21k_ft_in1k", IMAGENET, 96, 6, False, False),
+    "ResNet-50, ImageNet, targeted": ("timm:resnet50.a1_in1k", IMAGENET, 64, 8, True, True),
+    "ResNet-18, adversarial": ("timm:resnet18", f"{ROBUST}/test.csv", 128, 10, False, False),
+    "CLIP, TrashNet": ("clip-standard-64", TRASHNET, 64, 2, False, False),
 }
 SEED = 7  # the search was tuned with others
 

@@ -50,6 +50,8 @@ def start_up(run: Path, images: Path, scratch: Path) -> Iterator[Row]:
     for count in (1, 100):
         seconds = command("measure", network, images, "--limit", count, "--out", scratch / f"measure{count}")
         yield "measure, with its report", f"{count} at 64 px", seconds, floor if count == 1 else None
+    seconds = command("measure", network, images, "--limit", 25, "--targets", "all", "--out", scratch / "all")
+    yield "measure --targets all", "25 at 64 px", seconds, None
 
 
 def decoding(run: Path, images: Path, scratch: Path) -> Iterator[Row]:
@@ -68,7 +70,7 @@ def attacks(run: Path, images: Path, scratch: Path) -> Iterator[Row]:
     for px, count in ((64, 48), (256, 8)):
         cases: dict[str, tuple[str, int, dict[str, object]]] = {
             "L2": ("standard", 2 * count, {}),
-            "All targets": ("standard", count, {"target": torch.arange(count) % 5}),
+            "Targeted": ("standard", count, {"target": torch.arange(count) % 5}),
             "8-bit": ("standard", count, {"quantize": True}),
             "L-infinity": ("standard", count // 2, {"norm": "linf"}),
             "L1": ("standard", count // 2, {"norm": "l1"}),
@@ -113,7 +115,7 @@ def training(run: Path, images: Path, scratch: Path) -> Iterator[Row]:
         for name, recipe in (("standard", None), ("adversarial", Recipe())):
             options = {"epochs": 1, "further": True, "recipe": recipe, "rate": None, "seed": 0}
             train = partial(
-                finetune, advdim.load_model(network), *parts, progress_file=scratch / "none", **options
+                finetune, advdim.load_model(network), *parts, progress_file=scratch / f"{name}{px}", **options
             )
             floor = 2 * step + FAST_STEPS * price(work, gradient=True) if recipe else step
             yield f"Training: {name}", f"{count} at {px} px", timed(train)[1], count * floor

@@ -78,7 +78,7 @@ def described(mse: Tensor) -> str:
     )
 
 
-def main(images: str, px: str = "64", per_class: str = "150") -> None:
+def main(images: str, px: str = "64", per_class: str = "100") -> None:
     torch.manual_seed(0)
     options = {
         "resolutions": int(px),
