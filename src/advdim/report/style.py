@@ -76,6 +76,7 @@ def dimension_axis(axes: Axes, dimensions: dict[int, int]) -> None:
     axes.set(xscale="log", xlabel="Resolution in px, and dimension n")
     axes.set_xticks(list(dimensions.values()), [f"{r}\n{n:,}" for r, n in dimensions.items()])
     axes.set_xticks([], minor=True)
+    axes.tick_params("x", labelsize=7)
 
 
 def log_values(axes: Axes, label: str) -> None:
