@@ -2,12 +2,10 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from truth import convnet
 
 import advdim
-from advdim.attacks import acceleration, engine, kernels
+from advdim.attacks import acceleration, engine
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.constraints import Constraints
 
@@ -98,20 +96,6 @@ def test_a_long_job_is_compiled_and_survives_a_failing_compiler(monkeypatch, tmp
     monkeypatch.setattr(torch, "compile", broken)
     attacker = Attacker(convnet(), torch.rand(1, 3, 12, 12), attacks=10**9)
     assert not attacker.fast.compiled and len(calls) == 1
-
-
-@given(st.integers(1, 3), st.integers(1, 21), st.integers(1, 21), st.sampled_from([3, 7]), st.booleans())
-def test_quick_kernels_equal_plain_convolutions(count, height, width, stem, bias):
-    layers = [torch.nn.Conv2d(3, 48, stem, 2, stem // 2), torch.nn.Conv2d(48, 56, 3, padding=1, bias=bias)]
-    plain = torch.nn.Sequential(*layers, torch.nn.SiLU(inplace=True)).requires_grad_(False)
-    quick = kernels.quicken(copy.deepcopy(plain))
-    assert all("forward" in vars(layer) for layer in quick[:2])
-    for size in (count, count + 1):
-        images = torch.rand(size, 3, height, width, requires_grad=True)
-        expected, found = plain(images), quick(images)
-        weights = torch.randn_like(expected)
-        gradients = [torch.autograd.grad(output, images, weights) for output in (found, expected)]
-        torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), atol=1e-4, rtol=0)
 
 
 def test_folding_keeps_the_outputs_or_is_dropped():

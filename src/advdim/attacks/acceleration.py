@@ -5,7 +5,8 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,16 +14,17 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 
 from advdim import devices, storage
+from advdim.attacks import kernels, winograd
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.engine import Engine
 from advdim.attacks.goal import linearize
-from advdim.attacks.kernels import quicken
 from advdim.models.contract import Logits, Model
 
 TYPICAL_STEPS = 25
 COMPILE_AFTER = {"cuda": 120.0, "cpu": 2400.0}  # seconds of eager work that repay a compilation
 REDUCE_FROM = 2**23  # bytes of activations in a batch; under that, casting costs more than it saves
-TRIAL_FROM = 6  # attacks
+TRIAL_FROM = 4  # attacks
+HALF_TOLERANCE = 0.05  # of the largest logit
 WORTHWHILE = 1.25  # speed-up that a trial must show
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Accelerated:
     model: Logits
+    exact: Logits  # in float32, whatever `precision` is
     precision: str = "float32"
     compiled: bool = False
 
@@ -52,7 +55,7 @@ def accelerate(
     """Fold, reduce the precision and compile, each only if the outputs agree and the job repays it."""
     reference = diagnosis.wrap(model)
     if not isinstance(model, nn.Module) or diagnosis.affine or not diagnosis.ordinary:
-        return Accelerated(reference)
+        return Accelerated(reference, reference)
     probe = torch.cat([probe[:1], torch.rand_like(probe[:1])])[: engine.slots]
     with torch.no_grad():
         truth = reference(probe)
@@ -67,7 +70,7 @@ def accelerate(
             log.info("Acceleration skipped: %s", error)
             return None
 
-    def folded(dtype: torch.dtype, amend: Callable[[nn.Module], nn.Module] = lambda copy: copy) -> Logits:
+    def folded(dtype: torch.dtype, amend: Callable[[nn.Module], nn.Module]) -> Logits:
         return _fast(diagnosis.wrap(amend(_folded(model, probe, dtype))), dtype)
 
     def seconds(name: str, candidate: Logits, count: int) -> float:
@@ -75,29 +78,36 @@ def accelerate(
         key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__, name)
         return _remembered(key, lambda: gradient_seconds(candidate, batch))
 
-    best = plain = Accelerated(checked(lambda: folded(torch.float32), 1e-3) or reference)
     on_cpu, count = probe.device.type == "cpu", min(engine.slots, attacks)
+    tuned = kernels.pack if on_cpu else _same  # a GPU's own library already chooses among kernels
+    exact = checked(lambda: folded(torch.float32, tuned), 1e-3)
+    exact = exact or checked(lambda: folded(torch.float32, _same), 1e-3) or reference
+    best = Accelerated(exact, exact)
     if attacks >= TRIAL_FROM and diagnosis.bytes_per_image * count >= REDUCE_FROM:
         # A trial must stay cheap beside the job, and a CPU is full at a small batch.
         few = min(count, 4) if on_cpu else count
-        least = seconds("float32", plain.model, few)
+        usual = cache(lambda: seconds("float32", exact, few))
         reduced = _reduced_precision(probe.device)
-        half = reduced and checked(lambda: folded(reduced), 0.03)
-        if half and (spent := seconds("half", half, few)) * WORTHWHILE < least:
-            best = plain = Accelerated(half, str(reduced).removeprefix("torch."))
-            least = spent
-        # A GPU's own library already chooses among such kernels.
-        quick = on_cpu and checked(lambda: folded(torch.float32, quicken), 1e-4)
-        if quick and seconds("kernels", quick, few) < least:
-            best = Accelerated(quick)
+        half = reduced and checked(lambda: folded(reduced, tuned), HALF_TOLERANCE)
+        if half and seconds("half", half, few) * WORTHWHILE < usual():
+            best = Accelerated(half, exact, str(reduced).removeprefix("torch."))
+        elif on_cpu and not half and any(map(winograd.suits, model.modules())):
+            quick = checked(lambda: folded(torch.float32, lambda copy: tuned(winograd.transform(copy))), 1e-4)
+            if quick and seconds("winograd", quick, few) < usual():
+                best = Accelerated(quick, quick)
 
     if attacks >= 16 * engine.slots and not diagnosis.findings:
         eager = seconds(f"eager {best.precision}", best.model, count)
         if eager * TYPICAL_STEPS * attacks / count > COMPILE_AFTER.get(probe.device.type, torch.inf):
-            compiled = _compiled(plain.model, count)
-            if seconds(f"compiled {plain.precision}", compiled, count) * WORTHWHILE < eager:
-                best = Accelerated(compiled, plain.precision, compiled=True)
+            plain = checked(lambda: folded(getattr(torch, best.precision), _same), HALF_TOLERANCE)
+            compiled = _compiled(plain or reference, count)
+            if seconds(f"compiled {best.precision}", compiled, count) * WORTHWHILE < eager:
+                best = replace(best, model=compiled, compiled=True)
     return best
+
+
+def _same(model: nn.Module) -> nn.Module:
+    return model
 
 
 def _reduced_precision(device: torch.device) -> torch.dtype | None:

@@ -184,7 +184,9 @@ class Attacker:
         if "no_gradient" in self.diagnosis.findings:
             raise InputError("The model gives no gradient, which PGD needs. Use method 'auto'.")
         # The error of bfloat16 is as large as several of PGD's steps.
-        model = self._differentiable(self.reference if self.fast.precision == "bfloat16" else self.fast.model)
+        model = self._differentiable(
+            self.fast.exact if self.fast.precision == "bfloat16" else self.fast.model
+        )
         found = ledger.solve(
             rows, Descent(method, ledger.constraints), model, capture=self.diagnosis.ordinary
         )

@@ -1,139 +1,126 @@
-"""Cheaper arithmetic for frozen convolutions, where only the input's gradient is wanted.
+"""Cheaper CPU kernels for frozen layers, where only the input's gradient is wanted.
 
-A 3x3 convolution is computed by Winograd's method F(4, 3) (Lavin and Gray, 2016), with a quarter of the
-multiplications. Its two transforms are sparse matrices over pixels, and `embedding_bag` is PyTorch's fast
-product of a sparse and a dense matrix.
+PyTorch packs a layer's weights into oneDNN's layout on every call, and that is most of a small batch's cost.
+These pack them once, with the operators that its own compiler uses.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
+from timm.layers import Conv2dSame, pad_same
 from torch import Tensor, nn
 from torch.nn import functional
 
-SIDE, SPAN = 4, 6  # of a tile, without and with its border
-POINTS = (0, 1, -1, 2, -2)  # at which a tile is interpolated, besides infinity
-NARROWEST = 48  # harmonic mean of the channels in and out; under it, the transforms cost more than they save
-MOST_BYTES = 2**30  # of transformed weights
+LEAST_WEIGHTS = 2**15  # under it, packing costs less than a backward pass through Python
+MOST_BYTES = 2**31  # of extra weights
 Map = Callable[[Tensor], Tensor]
+onednn: Any = torch.ops.mkldnn
 
 
-def quicken(model: nn.Module) -> nn.Module:
-    """Give the convolutions of a frozen float32 copy whichever of these kernels suits them."""
-    room, tilings = MOST_BYTES, cache(_Tiling)
-    for conv in model.modules():
-        if type(conv) is not nn.Conv2d or conv.groups > 1 or conv.dilation != (1, 1):
-            continue
-        if conv.padding_mode != "zeros" or isinstance(conv.padding, str) or "forward" in vars(conv):
-            continue
-        wide = 2 / (1 / conv.in_channels + 1 / conv.out_channels) >= NARROWEST
-        if conv.in_channels <= 4 and conv.stride != (1, 1):
-            conv.forward = partial(_stem, conv)  # type: ignore[method-assign]
-        elif wide and (conv.kernel_size, conv.stride, conv.padding) == ((3, 3), (1, 1), (1, 1)):
-            room -= 4 * conv.weight.nbytes
-            if room >= 0:
-                conv.forward = _winograd(conv, tilings)  # type: ignore[method-assign, assignment]
-    return model
-
-
-class _Affine(torch.autograd.Function):
-    """An affine map of images, given with its adjoint."""
+class Affine(torch.autograd.Function):
+    """An affine map, given with its adjoint."""
 
     @staticmethod
-    def forward(context: Any, images: Tensor, apply: Map, adjoint: Map) -> Tensor:
+    def forward(context: Any, values: Tensor, apply: Map, adjoint: Map) -> Tensor:
         context.adjoint = adjoint
-        return apply(images).detach()  # no longer a view, so the next layer may write into it
+        return apply(values).detach()  # no longer a view, so the next layer may write into it
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return context.adjoint(gradient), None, None
 
 
-def _stem(conv: Any, images: Tensor) -> Tensor:
-    """A first layer's three channels cannot fill a vector register, so its backward pass runs along rows."""
-    layout = (images.shape[2:], conv.kernel_size, 1, conv.padding, conv.stride)
-
-    def adjoint(gradient: Tensor) -> Tensor:
-        weight = conv.weight.flatten(1).T
-        return torch.stack([functional.fold(weight @ one.flatten(1), *layout) for one in gradient])
-
-    return _Affine.apply(images, partial(nn.Conv2d.forward, conv), adjoint)
+def untouched(layer: nn.Module, *kinds: type) -> bool:
+    """Whether `layer` computes just what one of these classes does."""
+    if type(layer) not in kinds or "forward" in vars(layer):
+        return False
+    return not isinstance(layer, nn.Conv2d) or (
+        layer.padding_mode == "zeros" and layer.dilation == (1, 1) and not isinstance(layer.padding, str)
+    )
 
 
-def _winograd(conv: nn.Conv2d, tilings: Callable[..., "_Tiling"]) -> Map:
-    at, taps = _powers(3).to(conv.weight), conv.weight.permute(2, 3, 1, 0)
-    weights = (torch.kron(at, at) @ taps.reshape(9, -1)).view(SPAN**2, *taps.shape[2:])
+def pack(model: nn.Module) -> nn.Module:
+    """Give these kernels to those layers of a frozen copy that gain from them."""
+    room, layers = MOST_BYTES, list[Any](model.modules())
+    for layer in layers:
+        if not untouched(layer, nn.Linear, nn.Conv2d, Conv2dSame):
+            continue
+        linear = isinstance(layer, nn.Linear)
+        if layer.weight.numel() >= LEAST_WEIGHTS or (not linear and layer.stride != (1, 1)):
+            room -= 2 * layer.weight.nbytes
+            if room >= 0:
+                layer.forward = _linear(layer) if linear else _convolution(layer)
+    return model
+
+
+def _linear(layer: nn.Linear) -> Map:
+    @cache
+    def packed(adjoint: bool) -> Tensor:
+        return onednn._reorder_linear_weight(layer.weight.T.contiguous() if adjoint else layer.weight, 256)
+
+    def product(adjoint: bool, values: Tensor) -> Tensor:
+        values, bias = values.to(layer.weight.dtype).contiguous(), None if adjoint else layer.bias
+        return onednn._linear_pointwise(values, packed(adjoint), bias, "none", [], "")
+
+    return lambda values: Affine.apply(values, partial(product, False), partial(product, True))
+
+
+def _convolution(conv: Any) -> Map:
+    @cache
+    def maps(size: tuple[int, int]) -> tuple[Map, Map]:
+        layout = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        weight = onednn._reorder_convolution_weight(conv.weight, *layout, [8, conv.in_channels, *size])
+
+        def apply(images: Tensor) -> Tensor:
+            images = images.to(weight.dtype, memory_format=torch.channels_last)
+            return onednn._convolution_pointwise(images, weight, conv.bias, *layout, "none", [], "")
+
+        stem = conv.in_channels <= 4 and conv.groups == 1 and conv.stride[0] == conv.stride[1]
+        return apply, (_stem_adjoint if stem else _adjoint)(conv, size)
 
     def forward(images: Tensor) -> Tensor:
-        convolve = tilings(*images.shape[2:], images.device).convolve
-        return _Affine.apply(
-            images, partial(convolve, 0, weights, conv.bias), partial(convolve, 1, weights.mT, None)
-        )
+        if isinstance(conv, Conv2dSame):
+            images = pad_same(images, list(conv.kernel_size), list(conv.stride))
+        return Affine.apply(images, *maps(tuple(images.shape[2:])))
 
     return forward
 
 
-def _powers(degree: int) -> Tensor:
-    """Evaluates a polynomial of `degree` coefficients at a tile's points."""
-    points = torch.tensor(POINTS, dtype=torch.float64)
-    return torch.cat([points[:, None] ** torch.arange(degree), torch.eye(degree)[-1:]])
+def _adjoint(conv: Any, size: tuple[int, int]) -> Map:
+    sides = zip(size, conv.padding, conv.kernel_size, conv.stride, strict=True)
+    spare = [(side + 2 * padding - kernel) % stride for side, padding, kernel, stride in sides]
+    # In bfloat16, oneDNN has only a reference kernel for this: a hundred times slower.
+    weight = conv.weight.float() if conv.groups > 1 and conv.stride != (1, 1) else conv.weight
+    return _transposed(weight, conv.padding, spare, conv.stride, conv.groups)
 
 
-class _Sparse:
-    """One image's sparse matrix, applied to a batch. Each of its `planes` of columns holds all images."""
+def _stem_adjoint(conv: Any, size: tuple[int, int]) -> Map:
+    """Three channels cannot fill a vector register, so each phase of the stride is given its own."""
+    stride, (down, across), (top, left) = conv.stride[0], conv.kernel_size, conv.padding
+    whole = functional.pad(conv.weight, (0, -across % stride, 0, -down % stride))
+    phases = _transposed(functional.pixel_unshuffle(whole, stride), (0, 0), (0, 0), (1, 1), 1)
 
-    def __init__(
-        self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int], planes: int
-    ) -> None:
-        rows, order = rows.sort(stable=True)
-        self.starts = torch.searchsorted(rows, torch.arange(shape[0], device=rows.device)).int()
-        self.columns, self.values = columns[order].int(), values[order].float()
-        self.width, self.plane = shape[1], shape[1] // planes
-        self.tables: tuple[int, Tensor, Tensor, Tensor] | None = None  # for the latest size of batch
+    def adjoint(gradient: Tensor) -> Tensor:
+        padded = functional.pixel_shuffle(phases(gradient).contiguous(), stride)
+        height, width = padded.shape[2:]
+        return functional.pad(padded, (-left, size[1] + left - width, -top, size[0] + top - height))
 
-    def __matmul__(self, dense: Tensor) -> Tensor:
-        count, plane = len(dense) // self.width, self.plane
-        if not self.tables or self.tables[0] != count:
-            image = torch.arange(count, dtype=torch.int32, device=dense.device)[:, None]
-            columns = self.columns + self.columns // plane * (plane * (count - 1)) + image * plane
-            starts = self.starts + image * len(self.columns)
-            self.tables = count, columns.flatten(), starts.flatten(), self.values.repeat(count)
-        _, columns, starts, values = self.tables
-        return functional.embedding_bag(columns, dense, starts, mode="sum", per_sample_weights=values)
+    return adjoint
 
 
-class _Tiling:
-    """The transforms for one size of image, shared by all layers of that size."""
+def _transposed(weight: Tensor, padding: Any, spare: Any, stride: Any, groups: int) -> Map:
+    layout = (padding, spare, stride, (1, 1), groups)
 
-    def __init__(self, height: int, width: int, device: torch.device) -> None:
-        tiles, frequencies = math.ceil(height / SIDE) * math.ceil(width / SIDE), SPAN**2
-        shape, scales = (tiles * frequencies, height * width), (math.ceil(width / SIDE), SPAN, width)
-        self.spread, self.gather = [], []
-        # The first matrix reads a tile with its border, and the second writes the tile.
-        for matrix, border in ((_powers(SPAN).inverse().T, 1), (_powers(SIDE), 0)):
-            down, across = (_along(matrix.to(device), length, border) for length in (height, width))
-            tile, frequency, pixel = ((down[i][:, None] * scales[i] + across[i]).flatten() for i in range(3))
-            values = torch.outer(down[3], across[3]).flatten()
-            self.spread.append(_Sparse(tile * frequencies + frequency, pixel, values, shape, 1))
-            self.gather.append(_Sparse(pixel, frequency * tiles + tile, values, shape[::-1], frequencies))
+    @cache
+    def packed(shape: torch.Size) -> Tensor:
+        return onednn._reorder_convolution_transpose_weight(weight, *layout, [8, *shape])
 
-    def convolve(self, way: int, weights: Tensor, bias: Tensor | None, images: Tensor) -> Tensor:
-        """`way` is 0 for the convolution, and 1 for its adjoint. `weights` are (frequencies, in, out)."""
-        count, channels, height, width = images.shape
-        spectra = self.spread[way] @ images.permute(0, 2, 3, 1).reshape(-1, channels).contiguous()
-        spectra = torch.bmm(spectra.view(-1, SPAN**2, channels).transpose(0, 1), weights)
-        if bias is not None:
-            spectra[SPAN + 1] += bias  # the point (1, 1) adds to all pixels of its tile alike
-        pixels = self.gather[1 - way] @ spectra.flatten(0, 1)
-        return pixels.view(count, height, width, -1).permute(0, 3, 1, 2)
+    def apply(values: Tensor) -> Tensor:
+        values = values.to(weight.dtype, memory_format=torch.channels_last)
+        return onednn._convolution_transpose_pointwise(
+            values, packed(values.shape[1:]), None, *layout, "none", [], ""
+        )
 
-
-def _along(matrix: Tensor, length: int, border: int) -> tuple[Tensor, ...]:
-    """The tile, frequency, pixel and value of each entry of a transform along one axis."""
-    tile, frequency, offset = (matrix.abs() > 1e-12).expand(math.ceil(length / SIDE), -1, -1).nonzero().T
-    pixel = tile * SIDE + offset - border
-    inside = (pixel >= 0) & (pixel < length)
-    return tile[inside], frequency[inside], pixel[inside], matrix[frequency, offset][inside]
+    return apply
