@@ -129,6 +129,15 @@ def test_a_saturated_network_gets_remedies():
     assert result.success.all() and (result.distance < 0.525 * (gains > 0).sum(1).sqrt()).all()
 
 
+@pytest.mark.parametrize(("suspects", "remedied"), [(1, 0), (5, 5)])
+def test_a_restart_clears_a_rare_suspect_but_not_many(monkeypatch, suspects, remedied):
+    model, images, treated = convnet(), torch.rand(10, 3, 12, 12), []
+    monkeypatch.setattr(automatic.Automatic, "_suspect", lambda self, ledger, rows, fit: rows < suspects)
+    monkeypatch.setattr(automatic.Automatic, "_remedies", lambda self, ledger, rows: treated.extend(rows))
+    assert advdim.attack(model, images).findings["poor_fit"] == suspects
+    assert len(treated) == remedied
+
+
 def test_the_spot_check_catches_a_misleading_gradient(monkeypatch):
     decoy, real, images = linear(classes=2), linear(classes=2), 0.45 + 0.1 * torch.rand(4, 3, 4, 4)
 

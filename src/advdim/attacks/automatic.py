@@ -20,6 +20,8 @@ from advdim.attacks.starts import from_other_classes
 # A linear model's passes are cheap, and its optimum is within reach.
 AFFINE = Effort(40, 1500, 100, tolerance=1e-4, exhaustive=True)
 PLAUSIBLE = (0.25, 25.0)  # distance found over distance predicted by the first gradient, on ordinary networks
+RARE = 0.2  # share of suspect images, above which the model itself is suspect
+AGREEMENT = (0.85, 2.0)  # a restart's distance over the first
 GRID_BEGIN = 0.75
 SEARCH_DRAWS = 8
 FREE_QUERIES = 10_000
@@ -54,13 +56,11 @@ class Automatic:
                 ledger.trim(rough, 8)
                 self._search(ledger, rough, usual.without_rivals(), origin=ledger.delta(rough))
 
-        suspect, inside = (
-            self._suspect(ledger, rows, predicted[rows]),
-            ledger.constraints.subspace is not None,
-        )
+        suspect = self._suspect(ledger, rows, predicted[rows])
+        inside = ledger.constraints.subspace is not None
         if suspect.any():
             ledger.findings["no_room" if inside else "poor_fit"] = int(suspect.sum())
-            self._remedies(ledger, rows[suspect])
+            self._remedies(ledger, self._unconfirmed(ledger, rows, suspect))
             lost = rows[ledger.distance[rows].isinf()]
             if len(lost) and not inside:
                 self._gradient_free(ledger, lost)
@@ -94,6 +94,20 @@ class Automatic:
         most = PLAUSIBLE[1] * torch.where(ledger.problem["sign"][rows] < 0, 4.0, 1.0)
         return suspect | (distance < PLAUSIBLE[0] * predicted) | (distance > most * predicted)
 
+    def _unconfirmed(self, ledger: Ledger, rows: Tensor, suspect: Tensor) -> Tensor:
+        """An ordinary network has its few outliers. A restart that ends about as far away clears one."""
+        rare, rows = suspect.float().mean() <= RARE, rows[suspect]
+        if not rare or ledger.constraints.subspace:
+            return rows
+        before = ledger.distance[rows]
+        restart = replace(self._rule(ledger), effort=replace(EFFORTS["default"], rivals=0, forget=0.6))
+        second = Ledger(ledger.problem, ledger.constraints, ledger.judge)
+        self._search(second, rows, restart, origin=_noise(ledger, rows))
+        ledger.offer(rows, second.delta(rows), second.distance[rows].isfinite())
+        ledger.steps += second.steps
+        ratio = second.distance[rows] / before
+        return rows[~((ratio > AGREEMENT[0]) & (ratio < AGREEMENT[1]))]
+
     def _rule(self, ledger: Ledger) -> Search:
         constraints, stairs = ledger.constraints, self.diagnosis.stairs
         geometry = geometry_for(constraints)
@@ -119,14 +133,15 @@ class Automatic:
             return found
 
         capture = self.diagnosis.ordinary and not ledger.constraints.coupled
+        reduced = self.fast.precision != "float32"
         found = ledger.solve(rows, rule, model, capture=capture, **extra)
         again = found["distance"].isfinite()
-        if self.fast.precision == "float32":
+        if not reduced:
             again = ledger.offer(rows, found["best"], again)
         if again.any():
-            begin = 1.0 if self.fast.precision == "float32" else 0.8
+            begin = 0.8 if reduced else 1.0
             landing = Search(rule.geometry, rule.effort, begin=begin).without_rivals()
-            exact = self.diagnosis.surrogate or ledger.judge.model
+            exact = self.diagnosis.surrogate or (self.fast.exact if reduced else ledger.judge.model)
             with devices.true_float32():
                 landed = ledger.solve(rows[again], landing, exact, origin=found["best"][again])
             ledger.offer_or_lengthen(rows[again], landed["best"], landed["distance"].isfinite())
@@ -137,22 +152,18 @@ class Automatic:
         if not len(rows):
             return
         constraints, rule = ledger.constraints, self._rule(ledger)
-        x = ledger.problem["x"][rows]
-
-        def noise() -> Tensor:
-            known = ledger.delta(rows).flatten(1).norm(dim=1)
-            length = known.where(known > 0, 0.1 * x[0].numel() ** 0.5)
-            room = constraints.room(x)
-            start = scaled(unit(constraints.project(torch.randn_like(x))), length)
-            return start if constraints.coupled else start.clamp(room["low"], room["high"])
-
         if constraints.subspace:  # a small subspace often holds no example at all, so one restart must do
-            self._search(ledger, rows, replace(rule, effort=replace(rule.effort, forget=0.6)), origin=noise())
+            self._search(
+                ledger,
+                rows,
+                replace(rule, effort=replace(rule.effort, forget=0.6)),
+                origin=_noise(ledger, rows),
+            )
             return
         long = Effort(30 / rule.geometry.patience, 220 / rule.geometry.patience, rivals=2)
         bold = replace(rule, effort=replace(long, forget=0.6))
-        self._search(ledger, rows, replace(bold, blur=1.0), origin=noise())
-        self._search(ledger, rows, bold, origin=noise())
+        self._search(ledger, rows, replace(bold, blur=1.0), origin=_noise(ledger, rows))
+        self._search(ledger, rows, bold, origin=_noise(ledger, rows))
         other = Ledger(ledger.problem, constraints, ledger.judge)
         from_other_classes(other, rows, self.spare)
         started = other.held(rows)
@@ -169,3 +180,13 @@ class Automatic:
         if ledger.constraints.norm in ("l2", "linf"):
             blackbox.square(ledger, rows, FREE_QUERIES // 4)
         blackbox.hop(ledger, rows, FREE_QUERIES, self.spare)
+
+
+def _noise(ledger: Ledger, rows: Tensor) -> Tensor:
+    """A random start, as far out as the example held."""
+    constraints, x = ledger.constraints, ledger.problem["x"][rows]
+    known = ledger.delta(rows).flatten(1).norm(dim=1)
+    length = known.where(known > 0, 0.1 * x[0].numel() ** 0.5)
+    room = constraints.room(x)
+    start = scaled(unit(constraints.project(torch.randn_like(x))), length)
+    return start if constraints.coupled else start.clamp(room["low"], room["high"])

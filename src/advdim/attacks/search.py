@@ -119,6 +119,9 @@ class Search:
         bend = state["bend"].where(fresh | ended, bend)
         stuck = moved.get("stuck", 0)
         length = self.geometry.patience * (self.effort.steps + self.effort.bent_steps * bend)
+        if not self.effort.exhaustive:  # a landing cannot make up much, so the round waits for a straggler
+            waiting = new["distance"].isinf() & (state["steps"] < 2.5 * length)
+            length = length * (1 + 15 * waiting * (excess / state["gap"]).clamp(0, 1) * progress**2)
         new |= moved | {
             "progress": torch.where(landing, 1.0, progress + ~fresh / length + stuck / 8),
             "bend": bend,
@@ -134,10 +137,10 @@ class Search:
     ) -> tuple[Tensor, Tensor]:
         """The gradient and the excess margin against the round's rival, or else against all classes."""
         gap, rival = state["gap"], state["rival"]
-        cooling = 0.12 * gap * (1 - state["progress"].clamp(max=1)) ** 2
-        temperature = cooling.maximum(excess.minimum(0.3 * gap) / 2) * torch.where(
-            state["sign"] > 0, 0.4, 1.0
-        )
+        # A target must pass every class, and facing them one at a time would zigzag.
+        cooling, warm = gap * (1 - state["progress"].clamp(max=1)) ** 2, excess.minimum(0.3 * gap)
+        aimed = ((0.12 if self.effort.exhaustive else 0.3) * cooling).maximum(warm / 2)
+        temperature = aimed.where(state["sign"] < 0, (0.048 * cooling).maximum(warm / 5))
         temperature = temperature.maximum(state["safety"])
 
         def against_rival(z: Tensor) -> Tensor:
@@ -155,21 +158,21 @@ class Search:
         """A move's `wanted`, `forget` and `reach`."""
         gap, bend, tries, aimed = state["gap"], state["bend"], state["landings"], state["sign"] < 0
         # The way to a target, or to a rival of a bent model, curves: its first step stops short.
-        share = torch.where(fresh & (aimed | (state["doubt"] > 0.1)), 0.4, 1.0)
+        share = torch.where(aimed, 0.6, torch.where(state["doubt"] > 0.1, 0.4, 1.0)).where(fresh, 1.0)
+        stride = torch.where(aimed & (not self.effort.exhaustive), 1.5, 1.0)  # and it is long
         # Aiming past the boundary at first wakes units that a smaller change leaves asleep, and leads to
         # better optima on robust networks.
         beyond = (1.5 * bend).clamp(max=0.35) * (1 - progress) * (state["age"] > 1) * self.geometry.overshoot
         searching = share * excess + beyond * gap * torch.where(aimed, 0.5, 1.0)
         over = excess + 2**tries * (0.2 * excess.clamp_min(0) + 0.15 * self.effort.tolerance * gap)
-        boldness = self.effort.forget + (0.8 - self.effort.forget) * (1 - bend)
+        boldness = 0.8 - (0.8 - (self.effort.forget * stride).clamp(max=0.6)) * bend
         fading = ((1 - progress) / 0.7).clamp(max=1)
         forget = 0.03 + (boldness - 0.03) * fading
         if self.effort.exhaustive:
             # A target's optimum lies where rivals tie, and only tiny steps settle there.
             forget = forget.where(~aimed, 0.001 + boldness * fading**3)
-        reach = torch.where(
-            landing, 0.05 + 0.02 * tries + 0.01 * (tries - 4).clamp_min(0) ** 2, 0.25 - 0.2 * progress
-        )
+        pressing = 0.05 + 0.02 * tries + 0.01 * (tries - 4).clamp_min(0) ** 2
+        reach = torch.where(landing, pressing, stride * (0.25 - 0.2 * progress))
         return torch.where(landing, over, searching), forget * ~landing, reach
 
     def _linearized(self, model: Logits, state: State) -> tuple[Tensor, Gradient]:

@@ -36,7 +36,7 @@ def answer(best: pd.DataFrame, scaling: pd.DataFrame, norm: str, several: bool) 
     size = size if norm == "l2" else f"of {top['distance90']:.3g} in the {NORM_NAMES[norm]} norm"
     sentence = f"{where}, a change {size} fools {name} on 90% of {images}."
     if math.isinf(top["mse90_high"]):
-        sentence += f" With {top['attacked']} images attacked, its interval has no upper end."
+        sentence += f" With so few images attacked ({top['attacked']}), its interval has no upper end."
     if len(best) > 1 and math.isfinite(bottom["mse90"]) and norm == "l2":
         sentence += f" At {bottom['resolution']} px it takes {bottom['mse90']:.1e}."
     known = scaling.dropna() if len(scaling) else scaling

@@ -13,7 +13,7 @@ from advdim import storage
 T = TypeVar("T")
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
 # work is not reused.
-REVISIONS = {"attack": 2}
+REVISIONS = {"attack": 3}
 PROGRESS = "progress.pt"  # where a long job keeps its state until it is done
 
 
