@@ -28,14 +28,16 @@ IMAGENET, TRASHNET, ROBUST = "imagenet-sample", "trashnet", "robust-resnet18"
 STRONGEST = ("DDN", "FMN", "ALMA")
 # Title: model, images, px, number of images on a CPU, targeted, and whether all peers run or the strongest.
 SUITE = {
-    "MobileNet, TrashNet": ("mobilenet-standard-128", TRASHNET, 128, 24, False, True),
-    "MobileNet, adversarial": ("mobilenet-adversarial-256", TRASHNET, 256, 10, False, False),
-    "MobileNet, adversarial, targeted": ("mobilenet-adversarial-128", TRASHNET, 128, 24, True, True),
-    "MobileNet, ImageNet": ("timm:mobilenetv3_small_100.lamb_in1k", IMAGENET, 400, 6, False, False),
-    "EfficientNet, ImageNet": ("timm:tf_efficientnetv2_s.in21k_ft_in1k", IMAGENET, 96, 6, False, False),
-    "ResNet-50, ImageNet, targeted": ("timm:resnet50.a1_in1k", IMAGENET, 64, 8, True, True),
-    "ResNet-18, adversarial": ("timm:resnet18", f"{ROBUST}/test.csv", 128, 10, False, False),
-    "CLIP, TrashNet": ("clip-standard-64", TRASHNET, 64, 2, False, False),
+    "MobileNet, TrashNet": ("mobilenet-standard-128", TRASHNET, 128, 64, False, True),
+    "MobileNet, adversarial": ("mobilenet-adversarial-256", TRASHNET, 256, 32, False, False),
+    "MobileNet, adversarial, targeted": ("mobilenet-adversarial-128", TRASHNET, 128, 64, True, True),
+    "MobileNet, ImageNet": ("timm:mobilenetv3_small_100.lamb_in1k", IMAGENET, 400, 16, False, False),
+    "EfficientNet, ImageNet": ("timm:tf_efficientnetv2_s.in21k_ft_in1k", IMAGENET, 96, 12, False, False),
+    "ResNet-50, ImageNet, targeted": ("timm:resnet50.a1_in1k", IMAGENET, 64, 24, True, True),
+    "ResNet-18, ImageNet": ("timm:resnet18.a1_in1k", IMAGENET, 224, 12, False, False),
+    "ResNet-18, ImageNet, targeted": ("timm:resnet18.a1_in1k", IMAGENET, 224, 10, True, False),
+    "ResNet-18, adversarial": ("timm:resnet18", f"{ROBUST}/test.csv", 128, 24, False, False),
+    "CLIP, TrashNet": ("clip-standard-64", TRASHNET, 64, 4, False, False),
 }
 SEED = 7  # the search was tuned with others
 
@@ -62,8 +64,8 @@ def compared(results: dict[str, tuple[Tensor, float]], among: list[str]) -> list
 
 
 def figure_of(table: pd.DataFrame) -> Figure:
-    figure, attacks = Figure((10, 5.6), layout="constrained"), list(table["attack"].unique())
-    panels, handles = figure.subplots(2, 4, sharey=True).flatten(), {}
+    figure, attacks = Figure((11.5, 5.6), layout="constrained"), list(table["attack"].unique())
+    panels, handles = figure.subplots(2, 5, sharey=True).flatten(), {}
     for axes, (title, rows) in zip(panels, table.groupby(["workload", "px"], sort=False), strict=False):
         for row in rows.to_dict("records"):
             place = attacks.index(row["attack"])

@@ -127,7 +127,7 @@ class Search:
             "bend": bend,
             "landings": (state["landings"] + 1 + LANDINGS / 3 * stuck) * landing,
             "fit": afresh.where(first, state["fit"]),
-            "rough": state["rough"] | (state["landings"] > ROUGH_LANDING),
+            "rough": state["rough"] | ((state["landings"] > ROUGH_LANDING) & state["distance"].isinf()),
             "done": done | ((slope == 0) & ~ended) | (new["dropped"] & (new["rivals_left"] <= 0)),
         }
         return new
