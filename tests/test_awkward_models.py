@@ -101,7 +101,7 @@ def test_bit_depth_reduction_matches_the_exact_knapsack():
 
 
 def test_a_random_model_is_fooled_in_most_draws():
-    net, images = linear(classes=2, spread=3), 0.4 + 0.2 * torch.rand(4, 3, 4, 4)
+    net, images = linear(classes=2, spread=3), 0.4 + 0.2 * torch.rand(16, 3, 4, 4)
 
     def model(x):
         return net(x + 0.05 * torch.randn_like(x))
@@ -113,6 +113,7 @@ def test_a_random_model_is_fooled_in_most_draws():
         .mean(0)
     )
     assert "random" in result.findings and (shares > 0.5).all()
+    assert result.findings.get("poor_fit", 0) <= 2  # an unlucky verification is no failed search
     assert (result.distance < optimum(net, images) + 0.05).all()
 
 

@@ -9,6 +9,8 @@ from advdim.attacks.judge import Judge
 from advdim.attacks.rowwise import State, size, take
 from advdim.models.contract import Logits
 
+REDRAWS = 8
+
 
 class Ledger:
     def __init__(self, problem: State, constraints: Constraints, judge: Judge) -> None:
@@ -66,6 +68,13 @@ class Ledger:
 
     def offer_or_lengthen(self, rows: Tensor, delta: Tensor, claimed: Tensor | None = None) -> None:
         short = self.offer(rows, delta, claimed)
-        if short.any():
-            rows = rows[short]
-            self.offer(rows, self.judge.lengthened(self.part(rows), delta[short], self.constraints))
+        if not short.any():
+            return
+        rows = rows[short]
+        delta = self.judge.lengthened(self.part(rows), delta[short], self.constraints)
+        # A length that just held on some draws of a random model fails on others half the time.
+        for _ in range(REDRAWS if self.judge.random else 1):
+            short = self.offer(rows, delta)
+            rows, delta = rows[short], 1.015 * delta[short]
+            if not len(rows):
+                break

@@ -38,7 +38,8 @@ def answer(best: pd.DataFrame, scaling: pd.DataFrame, norm: str, several: bool) 
     if math.isinf(top["mse90_high"]):
         sentence += f" With so few images attacked ({top['attacked']}), its interval has no upper end."
     if len(best) > 1 and math.isfinite(bottom["mse90"]) and norm == "l2":
-        sentence += f" At {bottom['resolution']} px it takes {bottom['mse90']:.1e}."
+        which = "the most robust one" if several else "it"
+        sentence += f" At {bottom['resolution']} px {which} takes {bottom['mse90']:.1e}."
     known = scaling.dropna() if len(scaling) else scaling
     if len(known) == len(scaling) == 1:
         row = scaling.iloc[0]
