@@ -1,5 +1,7 @@
 """What the attack benchmarks share: a model with its images, and timed attacks on them."""
 
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,7 +94,9 @@ class Workload:
     def ours(self, **settings: object) -> tuple[Tensor, float]:
         """Its seconds include diagnosis, speed trials, the spot check and verification."""
         target = self.goal if self.targeted else None
-        result, seconds = timed(
-            lambda: advdim.attack(self.model, self.images, self.labels, target=target, **settings)
-        )
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["ADVDIM_CACHE"] = cache  # so that no speed trial is remembered
+            result, seconds = timed(
+                lambda: advdim.attack(self.model, self.images, self.labels, target=target, **settings)
+            )
         return result.distance.cpu(), seconds

@@ -82,6 +82,11 @@ def test_a_search_in_reduced_precision_lands_in_float32(monkeypatch):
     assert (model(result.adversarial).argmax(1) != result.prediction).all()
     assert (result.distance / expected).log().mean() < 0.03
 
+    # Next to the boundary, the error of bfloat16 is larger than the margin.
+    near = torch.lerp(result.adversarial, images, 0.02)
+    again = advdim.attack(model, near)
+    assert not again.findings and (again.distance < 0.05 * result.distance).all()
+
 
 def test_a_long_job_is_compiled_and_survives_a_failing_compiler(monkeypatch, tmp_path):
     def broken(model, **_):

@@ -18,6 +18,7 @@ from advdim.attacks import kernels, winograd
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.engine import Engine
 from advdim.attacks.goal import linearize
+from advdim.attacks.rowwise import dot, unit
 from advdim.models.contract import Logits, Model
 
 TYPICAL_STEPS = 25
@@ -35,6 +36,8 @@ class Accelerated:
     exact: Logits  # in float32, whatever `precision` is
     precision: str = "float32"
     compiled: bool = False
+    logit_error: float = 0.0  # of `model`, as a share of the largest logit
+    false_bend: float = 0.0  # squared sine of its gradient's error, which a search would take for a bend
 
 
 def engine_for(diagnosis: Diagnosis, image: Tensor) -> Engine:
@@ -90,7 +93,9 @@ def accelerate(
         reduced = _reduced_precision(probe.device)
         half = reduced and checked(lambda: folded(reduced, tuned), HALF_TOLERANCE)
         if half and seconds("half", half, few) * WORTHWHILE < usual():
-            best = Accelerated(half, exact, str(reduced).removeprefix("torch."))
+            best = Accelerated(
+                half, exact, str(reduced).removeprefix("torch."), **_errors(half, exact, probe)
+            )
         elif on_cpu and not half and any(map(winograd.suits, model.modules())):
             quick = checked(lambda: folded(torch.float32, lambda copy: tuned(winograd.transform(copy))), 1e-4)
             if quick and seconds("winograd", quick, few) < usual():
@@ -104,6 +109,16 @@ def accelerate(
             if seconds(f"compiled {best.precision}", compiled, count) * WORTHWHILE < eager:
                 best = replace(best, model=compiled, compiled=True)
     return best
+
+
+def _errors(half: Logits, exact: Logits, probe: Tensor) -> dict[str, Any]:
+    (rough, rough_slope), (true, true_slope) = linearize(half, probe), linearize(exact, probe)
+    top = true.topk(2).indices
+    gradients = [slope(lambda z: z.gather(1, top).diff())[:1] for slope in (rough_slope, true_slope)]
+    return {
+        "logit_error": float(((rough - true).abs().amax(1) / true.abs().amax(1)).max()),
+        "false_bend": min(0.25, 1 - float(dot(*map(unit, gradients))) ** 2),
+    }
 
 
 def _same(model: nn.Module) -> nn.Module:

@@ -11,6 +11,7 @@ from advdim.attacks.acceleration import Accelerated
 from advdim.attacks.coupled import Coupled
 from advdim.attacks.diagnosis import Diagnosis
 from advdim.attacks.geometry import Euclidean, Grid, Stairs
+from advdim.attacks.goal import margin
 from advdim.attacks.interception import averaged
 from advdim.attacks.ledger import Ledger
 from advdim.attacks.rowwise import State, scaled, unit
@@ -20,6 +21,7 @@ from advdim.attacks.starts import from_other_classes
 # A linear model's passes are cheap, and its optimum is within reach.
 AFFINE = Effort(40, 1500, 100, tolerance=1e-4, exhaustive=True)
 PLAUSIBLE = (0.25, 25.0)  # distance found over distance predicted by the first gradient, on ordinary networks
+NARROW = 2.0  # margins under this many times the error of reduced precision are searched in float32
 RARE = 0.2  # share of suspect images, above which the model itself is suspect
 AGREEMENT = (0.85, 2.0)  # a restart's distance over the first
 GRID_BEGIN = 0.75
@@ -41,20 +43,15 @@ class Automatic:
             self._gradient_free(ledger, rows)
             blackbox.spot_check(ledger, rows, self.spot_queries)
             return
-        rule, predicted = self._rule(ledger), torch.ones_like(ledger.distance)
-        usual = replace(rule, effort=EFFORTS["default"])
+        rule = self._rule(ledger)
         if isinstance(rule.geometry, Grid) and self.diagnosis.ordinary and not self.diagnosis.affine:
             self._from_floats(ledger, rows, rule, guide)
-        # A quick search that fails gets the usual one, which costs far less than the remedies.
-        for attempt in [rule, usual] if rule.effort.steps < usual.effort.steps else [rule]:
-            waiting = rows[ledger.distance[rows].isinf()]
-            if not len(waiting):
-                break
-            found = self._search(ledger, waiting, attempt)
-            predicted[waiting], rough = found["fit"], ledger.held(waiting[found["rough"]])
-            if len(rough):  # come back along the ray, and search again from there
-                ledger.trim(rough, 8)
-                self._search(ledger, rough, usual.without_rivals(), origin=ledger.delta(rough))
+        predicted, logits = torch.ones_like(ledger.distance), ledger.problem["logits"]
+        error = self.fast.logit_error * logits.abs().amax(1)
+        narrow = (margin(logits, ledger.problem) < NARROW * error)[rows]
+        in_float32 = replace(self, fast=Accelerated(self.fast.exact, self.fast.exact))
+        self._first_searches(ledger, rows[~narrow], predicted)
+        in_float32._first_searches(ledger, rows[narrow], predicted)
 
         suspect = self._suspect(ledger, rows, predicted[rows])
         inside = ledger.constraints.subspace is not None
@@ -69,6 +66,21 @@ class Automatic:
             self._remedies(ledger, rows[~suspect])
             if blackbox.spot_check(ledger, rows, self.spot_queries):
                 self._gradient_free(ledger, rows)
+
+    def _first_searches(self, ledger: Ledger, rows: Tensor, predicted: Tensor) -> None:
+        """Those without an example. `predicted` is filled with what their first gradients predict."""
+        rule = self._rule(ledger)
+        usual = replace(rule, effort=EFFORTS["default"])
+        # A quick search that fails gets the usual one, which costs far less than the remedies.
+        for attempt in [rule, usual] if rule.effort.steps < usual.effort.steps else [rule]:
+            waiting = rows[ledger.distance[rows].isinf()]
+            if not len(waiting):
+                break
+            found = self._search(ledger, waiting, attempt)
+            predicted[waiting], rough = found["fit"], ledger.held(waiting[found["rough"]])
+            if len(rough):  # come back along the ray, and search again from there
+                ledger.trim(rough, 8)
+                self._search(ledger, rough, usual.without_rivals(), origin=ledger.delta(rough))
 
     def _from_floats(self, ledger: Ledger, rows: Tensor, rule: Search, guide: Ledger | None) -> None:
         """A float example has found the class and the direction, so the grid needs only the last steps."""
@@ -90,9 +102,9 @@ class Automatic:
         suspect = distance.isinf() | ("ranked" in self.diagnosis.findings)
         if constraints.norm != "l2" or constraints.quantize or constraints.subspace or self.diagnosis.stairs:
             return suspect
-        # A target lies well past the nearest class.
-        most = PLAUSIBLE[1] * torch.where(ledger.problem["sign"][rows] < 0, 4.0, 1.0)
-        return suspect | (distance < PLAUSIBLE[0] * predicted) | (distance > most * predicted)
+        # The first gradient says less about a target, which lies well past the nearest class.
+        slack, ratio = torch.where(ledger.problem["sign"][rows] < 0, 4.0, 1.0), distance / predicted
+        return suspect | (ratio < PLAUSIBLE[0] / slack) | (ratio > PLAUSIBLE[1] * slack)
 
     def _unconfirmed(self, ledger: Ledger, rows: Tensor, suspect: Tensor) -> Tensor:
         """An ordinary network has its few outliers. A restart that ends about as far away clears one."""
@@ -134,7 +146,9 @@ class Automatic:
 
         capture = self.diagnosis.ordinary and not ledger.constraints.coupled
         reduced = self.fast.precision != "float32"
-        found = ledger.solve(rows, rule, model, capture=capture, **extra)
+        found = ledger.solve(
+            rows, replace(rule, false_bend=self.fast.false_bend), model, capture=capture, **extra
+        )
         again = found["distance"].isfinite()
         if not reduced:
             again = ledger.offer(rows, found["best"], again)

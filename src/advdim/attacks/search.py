@@ -64,6 +64,7 @@ class Search:
     begin: float = 0.0  # progress at the start; 1 only lands on the boundary
     keep_from: float = 0.0  # progress before which a success is ignored, since it may be a lucky draw
     blur: float = 0.0  # take gradients at noisy points, with noise of this share of the perturbation
+    false_bend: float = 0.0  # what rounding errors in the gradient alone would show
 
     def without_rivals(self) -> "Search":
         return replace(self, effort=replace(self.effort, rivals=0))
@@ -115,7 +116,8 @@ class Search:
         going_on = ~ended | new["dropped"]  # a new round starts again from the clean image
         moved |= {name: scaled(moved[name], going_on) for name in moved.keys() - {"bend"}}
 
-        bend = torch.where(state["steps"] == 1, moved["bend"], (state["bend"] + moved["bend"]) / 2)
+        bend = ((moved["bend"] - self.false_bend) / (1 - self.false_bend)).clamp_min(0)
+        bend = bend.where(state["steps"] == 1, (state["bend"] + bend) / 2)
         bend = state["bend"].where(fresh | ended, bend)
         stuck = moved.get("stuck", 0)
         length = self.geometry.patience * (self.effort.steps + self.effort.bent_steps * bend)
