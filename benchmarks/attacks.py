@@ -63,7 +63,7 @@ def compared(results: dict[str, tuple[Tensor, float]], among: list[str]) -> list
 
 def figure_of(table: pd.DataFrame) -> Figure:
     figure, attacks = Figure((11.5, 5.6), layout="constrained"), list(table["attack"].unique())
-    panels, handles = figure.subplots(2, 5, sharey=True).flatten(), {}
+    panels, handles = figure.subplots(2, 5, sharex=True, sharey=True).flatten(), {}
     for axes, (title, rows) in zip(panels, table.groupby(["workload", "px"], sort=False), strict=False):
         for row in rows.to_dict("records"):
             place = attacks.index(row["attack"])
@@ -75,10 +75,9 @@ def figure_of(table: pd.DataFrame) -> Figure:
         axes.set(xscale="log", ylim=(min(0.85, table["distance"].min() - 0.03), 1.6))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.tick_params(which="minor", labelbottom=False)
-        axes.set_xticks(
-            [t for t in (1, 3, 10, 30, 100, 300, 1000) if axes.get_xlim()[0] < t < axes.get_xlim()[1]]
-        )
         axes.set_title(f"{title[0]}\n{title[1]} px", fontsize=9)
+    low, high = panels[0].get_xlim()
+    panels[0].set_xticks([tick for tick in (1, 3, 10, 30, 100, 300, 1000) if low < tick < high])
     figure.supxlabel(
         "Seconds. Hollow marks failed on some images; marks on the top edge lie beyond it.", fontsize=9
     )
