@@ -74,6 +74,7 @@ def test_a_model_that_cannot_be_recorded_still_runs(monkeypatch):
 def test_a_search_in_reduced_precision_lands_in_float32(monkeypatch):
     model, images = convnet(), torch.rand(8, 3, 12, 12)
     expected = advdim.attack(model, images).distance
+    thorough = advdim.attack(model, images, effort="thorough").distance
     monkeypatch.setattr(acceleration, "_reduced_precision", lambda device: torch.bfloat16)
     monkeypatch.setattr(acceleration, "REDUCE_FROM", 0)
     monkeypatch.setattr(acceleration, "_remembered", lambda key, trial: 1.0 if "half" in key else 2.0)
@@ -81,6 +82,7 @@ def test_a_search_in_reduced_precision_lands_in_float32(monkeypatch):
     result = advdim.attack(model, images)
     assert (model(result.adversarial).argmax(1) != result.prediction).all()
     assert (result.distance / expected).log().mean() < 0.03
+    assert advdim.attack(model, images, effort="thorough").distance.equal(thorough)
 
     # Next to the boundary, the error of bfloat16 is larger than the margin.
     near = torch.lerp(result.adversarial, images, 0.02)

@@ -39,6 +39,13 @@ class Accelerated:
     logit_error: float = 0.0  # of `model`, as a share of the largest logit
     false_bend: float = 0.0  # squared sine of its gradient's error, which a search would take for a bend
 
+    def in_float32(self) -> "Accelerated":
+        return self if self.precision == "float32" else Accelerated(self.exact, self.exact)
+
+    def at(self, effort: str) -> "Accelerated":
+        """Reduced precision costs up to a percent in distance, which is what a thorough search is for."""
+        return self.in_float32() if effort == "thorough" else self
+
 
 def engine_for(diagnosis: Diagnosis, image: Tensor) -> Engine:
     """Slots follow from sizes and not from timings, so that one machine always batches alike."""

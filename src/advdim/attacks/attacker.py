@@ -151,7 +151,7 @@ class Attacker:
             ledger.offer(ledger.rows, torch.zeros_like(x), ledger.distance.isinf() & self.random)
             rows = ledger.rows[ledger.distance.isinf()]
             if len(rows) and isinstance(method, str):
-                Automatic(self.diagnosis, self.fast, EFFORTS[effort], self.probe, spot_queries)(
+                Automatic(self.diagnosis, self.fast.at(effort), EFFORTS[effort], self.probe, spot_queries)(
                     ledger, rows, guide
                 )
             elif len(rows):

@@ -49,9 +49,8 @@ class Automatic:
         predicted, logits = torch.ones_like(ledger.distance), ledger.problem["logits"]
         error = self.fast.logit_error * logits.abs().amax(1)
         narrow = (margin(logits, ledger.problem) < NARROW * error)[rows]
-        in_float32 = replace(self, fast=Accelerated(self.fast.exact, self.fast.exact))
         self._first_searches(ledger, rows[~narrow], predicted)
-        in_float32._first_searches(ledger, rows[narrow], predicted)
+        replace(self, fast=self.fast.in_float32())._first_searches(ledger, rows[narrow], predicted)
 
         suspect = self._suspect(ledger, rows, predicted[rows])
         inside = ledger.constraints.subspace is not None
@@ -138,24 +137,24 @@ class Automatic:
 
     def _search(self, ledger: Ledger, rows: Tensor, rule: Search, **extra: Tensor) -> State:
         """Search, land on the user's own model where need be, and verify."""
-        model = self.diagnosis.surrogate or self.fast.model
+        # On the grid, a last few steps in float32 cannot make up for coarse ones.
+        fast = self.fast.in_float32() if ledger.constraints.quantize else self.fast
+        model = self.diagnosis.surrogate or fast.model
         if "random" in self.diagnosis.findings:
             found = ledger.solve(rows, rule, averaged(model, SEARCH_DRAWS), capture=False, **extra)
             ledger.offer_or_lengthen(rows, found["best"], found["distance"].isfinite())
             return found
 
         capture = self.diagnosis.ordinary and not ledger.constraints.coupled
-        reduced = self.fast.precision != "float32"
-        found = ledger.solve(
-            rows, replace(rule, false_bend=self.fast.false_bend), model, capture=capture, **extra
-        )
+        reduced = fast.precision != "float32"
+        found = ledger.solve(rows, replace(rule, false_bend=fast.false_bend), model, capture=capture, **extra)
         again = found["distance"].isfinite()
         if not reduced:
             again = ledger.offer(rows, found["best"], again)
         if again.any():
             begin = 0.8 if reduced else 1.0
             landing = Search(rule.geometry, rule.effort, begin=begin).without_rivals()
-            exact = self.diagnosis.surrogate or (self.fast.exact if reduced else ledger.judge.model)
+            exact = self.diagnosis.surrogate or (fast.exact if reduced else ledger.judge.model)
             with devices.true_float32():
                 landed = ledger.solve(rows[again], landing, exact, origin=found["best"][again])
             ledger.offer_or_lengthen(rows[again], landed["best"], landed["distance"].isfinite())

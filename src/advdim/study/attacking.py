@@ -194,7 +194,9 @@ def attack_jobs(
                     folder / "gallery.parquet",
                     _gallery(attacker, pixels, names, outcome.examples).assign(**about),
                 )
-            precision = {"precision": attacker.fast.precision} if recipe.method == "auto" else {}
+            precision = (
+                {"precision": attacker.fast.at(recipe.effort).precision} if recipe.method == "auto" else {}
+            )
             return outcome.notes | precision | {"skipped": skipped}
 
         identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
