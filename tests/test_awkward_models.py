@@ -130,10 +130,14 @@ def test_a_saturated_network_gets_remedies():
     assert result.success.all() and (result.distance < 0.525 * (gains > 0).sum(1).sqrt()).all()
 
 
-@pytest.mark.parametrize(("suspects", "remedied"), [(1, 0), (5, 5)])
-def test_a_restart_clears_a_rare_suspect_but_not_many(monkeypatch, suspects, remedied):
-    model, images, treated = convnet(), torch.rand(10, 3, 12, 12), []
-    monkeypatch.setattr(automatic.Automatic, "_suspect", lambda self, ledger, rows, fit: rows < suspects)
+@pytest.mark.parametrize(("suspects", "loose", "remedied"), [(5, 0, 0), (2, 1, 1), (5, 1, 10)])
+def test_a_restart_clears_suspects_unless_it_shows_a_loose_distance(monkeypatch, suspects, loose, remedied):
+    def suspect(self, ledger, rows, predicted):
+        ledger.distance[:loose] *= 3
+        return rows < suspects
+
+    model, images, treated = linear(classes=2), 0.4 + 0.2 * torch.rand(10, 3, 4, 4), []
+    monkeypatch.setattr(automatic.Automatic, "_suspect", suspect)
     monkeypatch.setattr(automatic.Automatic, "_remedies", lambda self, ledger, rows: treated.extend(rows))
     assert advdim.attack(model, images).findings["poor_fit"] == suspects
     assert len(treated) == remedied

@@ -22,7 +22,7 @@ from advdim.attacks.starts import from_other_classes
 AFFINE = Effort(40, 1500, 100, tolerance=1e-4, exhaustive=True)
 PLAUSIBLE = (0.25, 25.0)  # distance found over distance predicted by the first gradient, on ordinary networks
 NARROW = 2.0  # margins under this many times the error of reduced precision are searched in float32
-RARE = 0.2  # share of suspect images, above which the model itself is suspect
+RARE = 0.2  # share of suspect images, above which one that is not cleared casts doubt on all
 AGREEMENT = (0.85, 2.0)  # a restart's distance over the first
 GRID_BEGIN = 0.75
 SEARCH_DRAWS = 8
@@ -56,7 +56,8 @@ class Automatic:
         inside = ledger.constraints.subspace is not None
         if suspect.any():
             ledger.findings["no_room" if inside else "poor_fit"] = int(suspect.sum())
-            self._remedies(ledger, self._unconfirmed(ledger, rows, suspect))
+            suspect = self._unconfirmed(ledger, rows, suspect)
+            self._remedies(ledger, rows[suspect])
             lost = rows[ledger.distance[rows].isinf()]
             if len(lost) and not inside:
                 self._gradient_free(ledger, lost)
@@ -106,18 +107,22 @@ class Automatic:
         return suspect | (ratio < PLAUSIBLE[0] / slack) | (ratio > PLAUSIBLE[1] * slack)
 
     def _unconfirmed(self, ledger: Ledger, rows: Tensor, suspect: Tensor) -> Tensor:
-        """An ordinary network has its few outliers. A restart that ends about as far away clears one."""
-        rare, rows = suspect.float().mean() <= RARE, rows[suspect]
-        if not rare or ledger.constraints.subspace:
-            return rows
-        before = ledger.distance[rows]
+        """Which of `rows` need the remedies.
+
+        An ordinary network has its outliers too, and a restart that ends about as far away clears one.
+        """
+        if "ranked" in self.diagnosis.findings or ledger.constraints.subspace:
+            return suspect
+        doubted = rows[suspect]
+        before = ledger.distance[doubted]
         restart = replace(self._rule(ledger), effort=replace(EFFORTS["default"], rivals=0, forget=0.6))
         second = Ledger(ledger.problem, ledger.constraints, ledger.judge)
-        self._search(second, rows, restart, origin=_noise(ledger, rows))
-        ledger.offer(rows, second.delta(rows), second.distance[rows].isfinite())
+        self._search(second, doubted, restart, origin=_noise(ledger, doubted))
+        ledger.offer(doubted, second.delta(doubted), second.distance[doubted].isfinite())
         ledger.steps += second.steps
-        ratio = second.distance[rows] / before
-        return rows[~((ratio > AGREEMENT[0]) & (ratio < AGREEMENT[1]))]
+        ratio = second.distance[doubted] / before
+        left = suspect.masked_scatter(suspect, ~((ratio > AGREEMENT[0]) & (ratio < AGREEMENT[1])))
+        return left | (left.any() & (suspect.float().mean() > RARE))
 
     def _rule(self, ledger: Ledger) -> Search:
         constraints, stairs = ledger.constraints, self.diagnosis.stairs

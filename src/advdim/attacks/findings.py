@@ -24,7 +24,8 @@ FINDINGS = {
     "no_gradient": ("The model gives no usable gradient.", "A gradient-free search was used."),
     "poor_fit": (
         "The gradient vanished, misjudged the distance or led nowhere.",
-        "Those images got smoothed gradients, large steps, and restarts from noise and from other classes.",
+        "Those images got a restart from noise and, unless it agreed, smoothed gradients, large steps and "
+        "starts from other classes.",
     ),
     "no_room": (
         "The first search found no example inside the subspace, which may hold none.",
