@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -96,16 +95,13 @@ def accelerate(
     if attacks >= TRIAL_FROM and diagnosis.bytes_per_image * count >= REDUCE_FROM:
         # A trial must stay cheap beside the job, and a CPU is full at a small batch.
         few = min(count, 4) if on_cpu else count
-        usual = cache(lambda: seconds("float32", exact, few))
         reduced = _reduced_precision(probe.device)
         half = reduced and checked(lambda: folded(reduced, tuned), HALF_TOLERANCE)
-        if half and seconds("half", half, few) * WORTHWHILE < usual():
-            best = Accelerated(
-                half, exact, str(reduced).removeprefix("torch."), **_errors(half, exact, probe)
-            )
+        if half and seconds("half", half, few) * WORTHWHILE < seconds("float32", exact, few):
+            best = _with_errors(Accelerated(half, exact, str(reduced).removeprefix("torch.")), probe)
         elif on_cpu and not half and any(map(winograd.suits, model.modules())):
             quick = checked(lambda: folded(torch.float32, lambda copy: tuned(winograd.transform(copy))), 1e-4)
-            if quick and seconds("winograd", quick, few) < usual():
+            if quick and seconds("winograd", quick, few) < seconds("float32", exact, few):
                 best = Accelerated(quick, quick)
 
     if attacks >= 16 * engine.slots and not diagnosis.findings:
@@ -118,14 +114,15 @@ def accelerate(
     return best
 
 
-def _errors(half: Logits, exact: Logits, probe: Tensor) -> dict[str, Any]:
-    (rough, rough_slope), (true, true_slope) = linearize(half, probe), linearize(exact, probe)
+def _with_errors(half: Accelerated, probe: Tensor) -> Accelerated:
+    (rough, rough_slope), (true, true_slope) = linearize(half.model, probe), linearize(half.exact, probe)
     top = true.topk(2).indices
     gradients = [slope(lambda z: z.gather(1, top).diff())[:1] for slope in (rough_slope, true_slope)]
-    return {
-        "logit_error": float(((rough - true).abs().amax(1) / true.abs().amax(1)).max()),
-        "false_bend": min(0.25, 1 - float(dot(*map(unit, gradients))) ** 2),
-    }
+    return replace(
+        half,
+        logit_error=float(((rough - true).abs().amax(1) / true.abs().amax(1)).max()),
+        false_bend=min(0.25, 1 - float(dot(*map(unit, gradients))) ** 2),
+    )
 
 
 def _same(model: nn.Module) -> nn.Module:
