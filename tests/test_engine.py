@@ -105,6 +105,20 @@ def test_a_long_job_is_compiled_and_survives_a_failing_compiler(monkeypatch, tmp
     assert not attacker.fast.compiled and len(calls) == 1
 
 
+def test_a_slightly_wrong_copy_is_not_compiled(monkeypatch):
+    def misfolded(model, probe, dtype):
+        return lambda images: 1.01 * model(images)
+
+    model, images = convnet(), torch.rand(2, 3, 12, 12)
+    monkeypatch.setattr(acceleration, "_folded", misfolded)
+    monkeypatch.setattr(acceleration, "_reduced_precision", lambda device: None)
+    monkeypatch.setattr(acceleration, "_remembered", lambda key, trial: 1 if "compiled float32" in key else 9)
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)
+    fast = Attacker(model, images, attacks=10**9).fast
+    assert fast.compiled
+    torch.testing.assert_close(fast.model(images), model(images))
+
+
 def test_folding_keeps_the_outputs_or_is_dropped():
     class Shortcut(torch.nn.Module):
         def __init__(self):

@@ -24,7 +24,7 @@ TYPICAL_STEPS = 25
 COMPILE_AFTER = {"cuda": 120.0, "cpu": 2400.0}  # seconds of eager work that repay a compilation
 REDUCE_FROM = 2**23  # bytes of activations in a batch; under that, casting costs more than it saves
 TRIAL_FROM = 4  # attacks
-HALF_TOLERANCE = 0.05  # of the largest logit
+TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.05}  # as a share of the largest logit
 WORTHWHILE = 1.25  # speed-up that a trial must show
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,9 @@ def accelerate(
     def folded(dtype: torch.dtype, amend: Callable[[nn.Module], nn.Module]) -> Logits:
         return _fast(diagnosis.wrap(amend(_folded(model, probe, dtype))), dtype)
 
+    def copy_in(precision: str, amend: Callable[[nn.Module], nn.Module]) -> Logits | None:
+        return checked(lambda: folded(getattr(torch, precision), amend), TOLERANCE[precision])
+
     def seconds(name: str, candidate: Logits, count: int) -> float:
         batch = probe[:1].expand(count, -1, -1, -1).contiguous()
         key = (repr(model), tuple(batch.shape), devices.describe(probe.device), torch.__version__, name)
@@ -89,16 +92,16 @@ def accelerate(
 
     on_cpu, count = probe.device.type == "cpu", min(engine.slots, attacks)
     tuned = kernels.pack if on_cpu else _same  # a GPU's own library already chooses among kernels
-    exact = checked(lambda: folded(torch.float32, tuned), 1e-3)
-    exact = exact or checked(lambda: folded(torch.float32, _same), 1e-3) or reference
+    exact = copy_in("float32", tuned) or copy_in("float32", _same) or reference
     best = Accelerated(exact, exact)
     if attacks >= TRIAL_FROM and diagnosis.bytes_per_image * count >= REDUCE_FROM:
         # A trial must stay cheap beside the job, and a CPU is full at a small batch.
         few = min(count, 4) if on_cpu else count
-        reduced = _reduced_precision(probe.device)
-        half = reduced and checked(lambda: folded(reduced, tuned), HALF_TOLERANCE)
+        dtype = _reduced_precision(probe.device)
+        reduced = str(dtype).removeprefix("torch.")
+        half = dtype and copy_in(reduced, tuned)
         if half and seconds("half", half, few) * WORTHWHILE < seconds("float32", exact, few):
-            best = _with_errors(Accelerated(half, exact, str(reduced).removeprefix("torch.")), probe)
+            best = _with_errors(Accelerated(half, exact, reduced), probe)
         elif on_cpu and not half and any(map(winograd.suits, model.modules())):
             quick = checked(lambda: folded(torch.float32, lambda copy: tuned(winograd.transform(copy))), 1e-4)
             if quick and seconds("winograd", quick, few) < seconds("float32", exact, few):
@@ -107,7 +110,7 @@ def accelerate(
     if attacks >= 16 * engine.slots and not diagnosis.findings:
         eager = seconds(f"eager {best.precision}", best.model, count)
         if eager * TYPICAL_STEPS * attacks / count > COMPILE_AFTER.get(probe.device.type, torch.inf):
-            plain = checked(lambda: folded(getattr(torch, best.precision), _same), HALF_TOLERANCE)
+            plain = copy_in(best.precision, _same) if on_cpu else best.model  # without our own kernels
             compiled = _compiled(plain or reference, count)
             if seconds(f"compiled {best.precision}", compiled, count) * WORTHWHILE < eager:
                 best = replace(best, model=compiled, compiled=True)
