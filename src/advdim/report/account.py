@@ -1,11 +1,10 @@
-"""The sections that let a reader judge the figures: the checks, the data and the method."""
+"""The sections that let a reader judge the figures: the data and the method."""
 
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from advdim.attacks.findings import FINDINGS
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import fixed, text
 from advdim.report.pictures import ladder_figure
@@ -21,7 +20,7 @@ ATTACKS = {
 }
 
 
-def _plain_table(name: str, caption: str, records: list[dict[str, Any]], *, folded: bool = False) -> Table:
+def plain_table(name: str, caption: str, records: list[dict[str, Any]], *, folded: bool = False) -> Table:
     table = pd.DataFrame(records)
     return Table(name, caption, table, {column.capitalize(): text(column) for column in table}, folded)
 
@@ -29,46 +28,7 @@ def _plain_table(name: str, caption: str, records: list[dict[str, Any]], *, fold
 def failures(run: Run) -> list[Section]:
     records = [{"job": job, "reason": reason} for job, reason in run.summary.get("failures", {}).items()]
     caption = "These jobs failed, and their results are missing below. The same command retries them."
-    return [Section("Failed jobs", [_plain_table("failures", caption, records)])] if records else []
-
-
-def checks(run: Run) -> Section:
-    networks = run.summary["networks"]
-    records = [
-        {
-            "network": f"{n['model']}, {n['regime']}, {n['resolution']} px",
-            "attacks": count,
-            "found": FINDINGS[name][0],
-            "done": FINDINGS[name][1],
-        }
-        for n in networks
-        for name, count in n["findings"].items()
-    ]
-    blocks: list[str | Table | Plot] = [
-        "Every distance is that of an example that fooled the model itself in float32, with a margin. It "
-        "is an upper bound: a better attack can only lower it. An image that was not fooled has an "
-        "infinite distance and stays in every count."
-    ]
-    checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
-    if checked:
-        beaten = any({"spot_check", "outdone"} & n["findings"].keys() for n in networks)
-        verdict = "It found smaller examples; see below." if beaten else "It found no smaller example."
-        blocks.append(
-            f"A gradient-free spot check spent {queries:,} queries on {checked} of the most robust-looking "
-            f"images. {verdict}"
-        )
-    if run.summary["settings"]["method"] != "auto":
-        blocks.append(
-            "The remedies for masked gradients belong to the method auto, and did not run. These distances "
-            "may be far above the least."
-        )
-    if records:
-        blocks.append(
-            _plain_table("diagnostics", "What the diagnostics found, and what was done about it.", records)
-        )
-    else:
-        blocks.append("No diagnostic fired.")
-    return Section("Checks", blocks)
+    return [Section("Failed jobs", [plain_table("failures", caption, records)])] if records else []
 
 
 def data(run: Run) -> Section:
@@ -97,7 +57,7 @@ def data(run: Run) -> Section:
             f"{len(records)} classes, with one split for all resolutions. The originals' short side runs "
             f"from {side['least']} to {side['most']} px."
         )
-        blocks.append(_plain_table("dataset", caption, records, folded=len(records) > 12))
+        blocks.append(plain_table("dataset", caption, records, folded=len(records) > 12))
     if "ladder" in run.tables:
         blocks.append(
             Plot(
@@ -110,14 +70,14 @@ def data(run: Run) -> Section:
             for label, index in mapping.items()
         ]
         blocks.append(
-            _plain_table(
+            plain_table(
                 "classes", f"Labels were mapped to outputs by {about['mapping_rule']}.", records, folded=True
             )
         )
     if skipped := about["skipped"]:
         records = [{"file": name, "reason": reason} for name, reason in skipped.items()]
         blocks.append(
-            _plain_table(
+            plain_table(
                 "left_out", f"{len(records)} files were left out.", records, folded=len(records) > 10
             )
         )
@@ -127,7 +87,7 @@ def data(run: Run) -> Section:
             "splits."
         )
         blocks.append(
-            _plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts])
+            plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts])
         )
     return Section("Data", blocks)
 
@@ -195,5 +155,5 @@ def method(run: Run) -> Section:
     facts |= {"ran on": summary["device"], "data fingerprint": summary["data"]["fingerprint"]}
     records = [{"setting": key, "value": str(value)} for key, value in facts.items()]
     return Section(
-        "Method", [*blocks, _plain_table("settings", "Settings and versions.", records, folded=True)]
+        "Method", [*blocks, plain_table("settings", "Settings and versions.", records, folded=True)]
     )

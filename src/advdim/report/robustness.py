@@ -10,6 +10,7 @@ from advdim.analysis.targeted import pools
 from advdim.attacks.findings import loose
 from advdim.report import account, explanation, localization, targeted, untargeted
 from advdim.report.blocks import Plot, Report, Section
+from advdim.report.checks import checks
 from advdim.report.pictures import gallery_figure
 from advdim.study.run import Run
 
@@ -63,4 +64,4 @@ def report(run: Run) -> Report:
             )
         )
     terminal = untargeted.main_table(table, settings["norm"], short=True)
-    return Report(title, answer, [*sections, account.checks(run), *closing], results, terminal)
+    return Report(title, answer, [*sections, checks(run), *closing], results, terminal)

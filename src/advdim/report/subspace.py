@@ -14,6 +14,7 @@ from advdim.analysis.targeted import pools
 from advdim.bounds.quantile import quantile
 from advdim.report import account, style
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
+from advdim.report.checks import checks
 from advdim.report.formats import fixed, interval, number, percent, text
 from advdim.study.run import Run
 
@@ -311,7 +312,7 @@ def report(run: Run) -> Report:
     return Report(
         title,
         _answer(table, smallest, settings),
-        [*sections, account.checks(run), *closing],
+        [*sections, checks(run), *closing],
         results,
         Table("", "", table, sizes),
     )

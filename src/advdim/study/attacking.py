@@ -1,6 +1,7 @@
 """Attack jobs. A large attack is cut into shards of images, and each is stored as it finishes."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -221,6 +222,17 @@ def attack_jobs(
         )
 
     return [job(start) for start in range(0, len(photos), size)]
+
+
+def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
+    notes = [job.notes for job in jobs if job.done]
+    findings: Counter[str] = sum((Counter(note.get("findings", {})) for note in notes), Counter())
+    totals = {
+        key: sum(note.get(key, 0) for note in notes) for key in ("spot_checked", "spot_queries", "seconds")
+    }
+    precision = next((note["precision"] for note in notes if "precision" in note), "float32")
+    about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
+    return about | totals | {"findings": dict(findings), "search_precision": precision}
 
 
 def _gallery(

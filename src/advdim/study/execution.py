@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from advdim.errors import InputError, first_line
 from advdim.progress import bar, say
-from advdim.study.jobs import Job
+from advdim.study.jobs import Job, in_order
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
@@ -53,7 +53,7 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
     A failure stops only the jobs that need its result. A full disk stops them all, and so does bad input
     if `strict`. Only this process marks a job as done, so a worker's second try adds nothing twice.
     """
-    waiting = list({job.key: job for job in jobs if not job.done}.values())
+    waiting = [job for job in in_order(jobs) if not job.done]
     places = {job.key: place for place, job in enumerate(waiting)}
     order = TopologicalSorter({job.key: [need.key for need in job.needs if not need.done] for job in waiting})
     order.prepare()

@@ -82,7 +82,7 @@ def measure_into(
     rows = results.publish_examples(folder, subjects, every, rows)
     skipped = {name: why for job in every if job.done for name, why in job.notes["skipped"].items()}
     networks = [
-        results.diagnostics(subject, jobs)
+        attacking.diagnostics(subject, jobs)
         | ({"pgd_step": tuning.notes["step"]} if tuning and tuning.done else {})
         for subject, jobs, tuning in zip(subjects, plans, tunings, strict=True)
     ]

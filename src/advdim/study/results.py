@@ -2,10 +2,8 @@
 
 import os
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -24,17 +22,6 @@ def gather(jobs: Sequence[Job], name: str = "rows") -> pd.DataFrame:
 def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     full = [table for table in tables if len(table)]
     return pd.concat(full, ignore_index=True) if full else pd.DataFrame()
-
-
-def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
-    notes = [job.notes for job in jobs if job.done]
-    findings: Counter[str] = sum((Counter(note.get("findings", {})) for note in notes), Counter())
-    totals = {
-        key: sum(note.get(key, 0) for note in notes) for key in ("spot_checked", "spot_queries", "seconds")
-    }
-    precision = next((note["precision"] for note in notes if "precision" in note), "float32")
-    about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
-    return about | totals | {"findings": dict(findings), "search_precision": precision}
 
 
 def publish(source: Path, destination: Path) -> Path:

@@ -103,7 +103,7 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
         files.append(results.publish(network.training.folder / NETWORK, folder / "networks" / name))
         about = {"checkpoint": f"networks/{name}", "training": network.training.notes}
         about |= {"pgd_step": network.tuning.notes["step"]} if network.tuning else {}
-        summary["networks"].append(results.diagnostics(subject, own_jobs(network)) | about)
+        summary["networks"].append(attacking.diagnostics(subject, own_jobs(network)) | about)
     if "denoise" in settings.regimes and plan.denoiser.done:
         files.append(
             results.publish(plan.denoiser.folder / denoising.FILE, folder / "networks" / denoising.FILE)

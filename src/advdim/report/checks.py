@@ -1,0 +1,45 @@
+"""The section that says how the distances were checked."""
+
+from advdim.attacks.findings import FINDINGS
+from advdim.report.account import plain_table
+from advdim.report.blocks import Plot, Section, Table
+from advdim.study.run import Run
+
+
+def checks(run: Run) -> Section:
+    networks = run.summary["networks"]
+    records = [
+        {
+            "network": f"{n['model']}, {n['regime']}, {n['resolution']} px",
+            "attacks": count,
+            "found": FINDINGS[name][0],
+            "done": FINDINGS[name][1],
+        }
+        for n in networks
+        for name, count in n["findings"].items()
+    ]
+    blocks: list[str | Table | Plot] = [
+        "Every distance is that of an example that fooled the model itself in float32, with a margin. It "
+        "is an upper bound: a better attack can only lower it. An image that was not fooled has an "
+        "infinite distance and stays in every count."
+    ]
+    checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
+    if checked:
+        beaten = any({"spot_check", "outdone"} & n["findings"].keys() for n in networks)
+        verdict = "It found smaller examples; see below." if beaten else "It found no smaller example."
+        blocks.append(
+            f"A gradient-free spot check spent {queries:,} queries on {checked} of the most robust-looking "
+            f"images. {verdict}"
+        )
+    if run.summary["settings"]["method"] != "auto":
+        blocks.append(
+            "The remedies for masked gradients belong to the method auto, and did not run. These distances "
+            "may be far above the least."
+        )
+    if records:
+        blocks.append(
+            plain_table("diagnostics", "What the diagnostics found, and what was done about it.", records)
+        )
+    else:
+        blocks.append("No diagnostic fired.")
+    return Section("Checks", blocks)
