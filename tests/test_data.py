@@ -82,6 +82,14 @@ def test_clutter_is_ignored_and_broken_files_are_named(few_photos):
     assert set(data.skipped) == {"red/empty.jpg", "red/cut.png"} and "red/bulk/deep/é <b>.PNG" in data.files
 
 
+def test_a_run_folder_among_the_photos_is_not_a_class(few_photos):
+    run = few_photos / "runs" / "study"
+    (run / ".advdim").mkdir(parents=True)
+    shutil.copytree(few_photos / "red", run / "examples")
+    assert advdim.load_images(few_photos, 8).classes == ["blue", "green", "red"]
+    assert len(advdim.load_images(run, 8)) == 4
+
+
 CLEAN = [("red/0.png", "red"), ("blue/1.png", "blue"), ("red/2.png", "red")]
 
 

@@ -7,6 +7,7 @@ from advdim.data.collection import SPLITS, SUFFIXES, Collection, Photo, collecte
 from advdim.errors import InputError
 
 CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin")
+OWN_OUTPUT = ".advdim"  # the marker in every folder that advdim writes
 
 
 def visible(name: str) -> bool:
@@ -19,13 +20,20 @@ def printable(name: str) -> str:
 
 
 def images_under(root: Path) -> list[Path]:
-    """Relative paths, sorted. Links are followed, except back into a folder that contains them."""
+    """Relative paths, sorted. Links are followed, except back into a folder that contains them.
+
+    advdim's own output below `root` is never data.
+    """
     found = []
     for folder, subfolders, files in os.walk(root, followlinks=True):
         here = Path(folder)
         above = {path.resolve() for path in (here, *here.parents)}
         subfolders[:] = [
-            name for name in subfolders if visible(name) and (here / name).resolve() not in above
+            name
+            for name in subfolders
+            if visible(name)
+            and (here / name).resolve() not in above
+            and not (here / name / OWN_OUTPUT).exists()
         ]
         inner = here.relative_to(root)
         found += [inner / name for name in files if visible(name) and Path(name).suffix.lower() in SUFFIXES]
