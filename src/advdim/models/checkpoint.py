@@ -26,7 +26,7 @@ def write_tensors(path: Path, state: dict[str, Tensor], metadata: dict[str, str]
     )
 
 
-def save_checkpoint(path: Path, model: Classifier, backbone: str) -> None:
+def save_checkpoint(path: Path, model: Classifier, backbone: str, regime: str | None = None) -> None:
     front = model.before[0]
     about = {
         "format_version": FORMAT_VERSION,
@@ -35,6 +35,7 @@ def save_checkpoint(path: Path, model: Classifier, backbone: str) -> None:
         "classes": model.classes,
         "resolution": model.resolution,
         "jpeg_quality": front.quality if isinstance(front, JPEG) else None,
+        "regime": regime or model.regime,
     }
     state = {
         name: t
@@ -69,4 +70,5 @@ def load_checkpoint(path: Path) -> Classifier:
         name: t for name, t in model.state_dict().items() if about["frozen"] and name.startswith(FROZEN_PART)
     }
     load_into(model, frozen | state, path)
+    model.regime = about.get("regime")
     return model.eval()

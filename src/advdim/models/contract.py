@@ -1,18 +1,37 @@
 """The model contract: pixels in [0,1] go in, and logits of shape (N, classes) come out."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from advdim.errors import InputError
 
 Model = Callable[[Tensor], Any]
 Logits = Callable[[Tensor], Tensor]
+Size = tuple[int, int]  # height, width
+Resolution = int | Size
+Preprocess = Callable[[Image.Image, Size], np.ndarray]  # to (C, H, W) in uint8; see recipes.py
+
+DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime")
+LIBRARIES = ("torch", "torchvision", "timm", "transformers")  # their modules register all that they call
+
+
+def size_of(resolution: Resolution) -> Size:
+    return (resolution, resolution) if isinstance(resolution, int) else resolution
+
+
+def resolution_of(size: Sequence[int]) -> Resolution:
+    """One number for a square."""
+    height, width = map(int, size)
+    return height if height == width else (height, width)
 
 
 class Normalize(nn.Module):
@@ -21,8 +40,12 @@ class Normalize(nn.Module):
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.tensor(values).float().view(-1, 1, 1), persistent=False)
+
+    def extra_repr(self) -> str:
+        mean, std = (", ".join(f"{v:.4g}" for v in t.flatten().tolist()) for t in (self.mean, self.std))
+        return f"mean ({mean}) and std ({std})"
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
@@ -43,7 +66,11 @@ class Resize(nn.Module):
 
 
 class Classifier(nn.Module):
-    """A network behind its preprocessing, with what is known of its classes and its input."""
+    """A network behind its preprocessing, with what is known of its classes and its input.
+
+    `recipe` makes its input from a photo. `notes` are sentences for the report. `regime` is how a study
+    trained it.
+    """
 
     def __init__(
         self,
@@ -51,8 +78,11 @@ class Classifier(nn.Module):
         before: Sequence[nn.Module] = (),
         *,
         classes: Sequence[str] | None = None,
-        resolution: int | None = None,
+        resolution: Resolution | None = None,
         channels: int = 3,
+        recipe: Preprocess | None = None,
+        notes: Sequence[str] = (),
+        regime: str | None = None,
     ) -> None:
         super().__init__()
         self.before = nn.Sequential(*before)
@@ -60,9 +90,35 @@ class Classifier(nn.Module):
         self.classes = list(classes) if classes else None
         self.resolution = resolution
         self.channels = channels
+        self.recipe = recipe
+        self.notes = list(notes)
+        self.regime = regime
+
+    def rebuilt(self, before: Sequence[nn.Module]) -> "Classifier":
+        """The same network and description, behind other layers."""
+        return Classifier(self.network, before, **{name: getattr(self, name) for name in DESCRIPTION})
 
     def forward(self, images: Tensor) -> Tensor:
         return scores_of(self.network(self.before(images)))
+
+
+def as_classifier(model: Any) -> Classifier:
+    """A model may describe itself through the attributes `classes`, `resolution` and `channels`."""
+    if isinstance(model, Classifier):
+        return model
+    classes, resolution, channels = (
+        getattr(model, name, None) for name in ("classes", "resolution", "channels")
+    )
+    if isinstance(resolution, list | tuple) and [type(side) for side in resolution] == [int, int]:
+        resolution = resolution_of(resolution)
+    elif not isinstance(resolution, int):
+        resolution = None
+    return Classifier(
+        model,
+        classes=[str(name) for name in classes] if isinstance(classes, list | tuple) else None,
+        resolution=resolution,
+        channels=1 if channels == 1 else 3,
+    )
 
 
 def scores_of(output: Any) -> Tensor:
@@ -113,6 +169,19 @@ def in_float32(model: Model, device: torch.device) -> Model:
     return copy.deepcopy(model).to(device, torch.float32)
 
 
+def _unregistered(module: nn.Module) -> list[Any]:
+    """The functions and modules that a module holds outside its tree, where `eval` does not reach."""
+    if type(module).__module__.partition(".")[0] in LIBRARIES:
+        return []
+    values = [value for name, value in vars(module).items() if name not in DESCRIPTION]
+    held = chain.from_iterable(v if isinstance(v, list | tuple) else [v] for v in values)
+    return [
+        item
+        for item in held
+        if callable(item) and not (inspect.isbuiltin(item) or inspect.getmodule(item) is nn.functional)
+    ]
+
+
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     """Hold a model in eval mode, then give each module its own mode back.
@@ -128,9 +197,14 @@ def evaluating(model: Model) -> Iterator[None]:
                 module.training = False
 
     hook = None
+    hidden = [model]
     if isinstance(model, nn.Module):
         hold(model)
-    if device_of(model) is None:
+        hidden = [item for module in model.modules() for item in _unregistered(module)]
+    for item in hidden:  # a bound method, such as net.forward, runs none of its module's hooks
+        if isinstance(owner := getattr(item, "__self__", None), nn.Module):
+            hold(owner)
+    if hidden or device_of(model) is None:
         hook = nn.modules.module.register_module_forward_pre_hook(
             lambda module, _: hold(module) if module.training else None
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from advdim.errors import InputError, choose
-from advdim.models.contract import Classifier, Model, device_of
+from advdim.models.contract import Classifier, Model, as_classifier, device_of
 from advdim.models.denoiser import load_denoiser
 from advdim.models.jpeg import JPEG
 
@@ -14,10 +14,8 @@ DEFENSES = ("jpeg", "denoise")
 
 def behind(layer: nn.Module, model: Model) -> Classifier:
     layer = layer.to(device_of(model) or "cpu").eval()
-    if not isinstance(model, Classifier):
-        return Classifier(model, [layer])
-    about = {"classes": model.classes, "resolution": model.resolution, "channels": model.channels}
-    return Classifier(model.network, [layer, *model.before], **about)  # type: ignore[arg-type]
+    classifier = as_classifier(model)
+    return classifier.rebuilt([layer, *classifier.before])
 
 
 def defend(

@@ -1,178 +1,112 @@
 """`advdim.load_model`: from a model's name to pixels in and logits out."""
 
-import importlib.util
-import sys
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torchvision
-from torch import nn
+import numpy as np
 
-from advdim.data.class_names import imagenet
-from advdim.errors import InputError, first_line, import_extra, suggestion
-from advdim.models.backbones import create_timm, preprocessing
+from advdim.errors import InputError
 from advdim.models.checkpoint import load_checkpoint
-from advdim.models.contract import Classifier, Normalize, Resize
-from advdim.models.exported import load_onnx, load_pt2
-from advdim.models.weights import load_into, read_weights, without_architecture
+from advdim.models.contract import Classifier, Normalize, Resolution, device_of, resolution_of
+from advdim.models.contract import as_classifier as as_classifier
+from advdim.models.loaders.exported import load_onnx, load_pt2
+from advdim.models.loaders.factory import load_factory
+from advdim.models.loaders.factory import load_function as load_function
+from advdim.models.loaders.huggingface import load_huggingface
+from advdim.models.loaders.timm import load_timm
+from advdim.models.loaders.torchvision import load_torchvision
+from advdim.models.weights import read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx or study .safetensors file"
+NORMALIZED = "Inside the model, pixels in [0,1] are normalized with"
+
+Statistic = float | Sequence[float]
 
 
-def load_model(name: str | Path, *, weights: str | Path | None = None) -> nn.Module:
+def load_model(
+    name: str | Path,
+    *,
+    weights: str | Path | None = None,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
+    resolution: int | Sequence[int] | None = None,
+    classes: Sequence[str] | None = None,
+) -> Classifier:
     """Load a classifier in eval mode, with its own normalization inside.
 
     `name` is "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory", or the path of a .pt2 file, an
-    .onnx file or a study's checkpoint. `weights` is a local state dict for timm, torchvision or a factory.
+    .onnx file or a study's checkpoint. `weights` is a local checkpoint for timm, torchvision or a factory.
+    `mean` and `std`, of pixels in [0,1], replace the model's normalization or give it one. `resolution` is
+    the size that it was trained at: one number, or (height, width). `classes` names its outputs, and makes
+    CLIP or SigLIP a zero-shot classifier.
     """
-    name, weights = str(name), weights and Path(weights).expanduser()
+    if isinstance(classes, str):
+        raise InputError(f"Expected a list of class names, got {classes!r}.")
+    names = None if classes is None else [str(label) for label in classes]
+    size = None if resolution is None else _checked_resolution(resolution)
+    model = _load(str(name), Path(weights).expanduser() if weights else None, size, names)
+    model = normalized(model, mean, std)
+    model.resolution, model.classes = size or model.resolution, names or model.classes
+    return model.eval()
+
+
+def _load(name: str, weights: Path | None, size: Resolution | None, classes: list[str] | None) -> Classifier:
     hub, _, rest = name.partition(":")
     path = Path(name).expanduser()
     if hub.lower() == "timm":
-        return _timm(rest, weights or None).eval()
+        return load_timm(rest, weights, size)
     if hub.lower() == "torchvision":
-        return _torchvision(rest, weights or None).eval()
+        return load_torchvision(rest, weights)
     if ".py:" in name or path.suffix == ".py":
-        return _from_factory(name, weights or None)
+        return load_factory(name, weights)
     if weights:
         raise InputError("Local weights go with timm:NAME, torchvision:NAME or file.py:factory.")
     if hub.lower() == "hf":
-        return _transformers(rest).eval()
+        return load_huggingface(rest, classes, size)
     loaders = {".pt2": load_pt2, ".onnx": load_onnx, ".safetensors": load_checkpoint}
     if path.suffix.lower() in loaders:
-        return loaders[path.suffix.lower()](path).eval()
+        return loaders[path.suffix.lower()](path)
     if path.is_file():
         read_weights(path)
         raise without_architecture(path)
     raise InputError(f"Cannot find the model {name!r}. Expected {FORMS}.")
 
 
-def _outputs(state: dict[str, Any], layer: str, path: Path) -> int:
-    if f"{layer}.weight" not in state:
-        raise InputError(f"{path} does not fit this architecture: it has no {layer}.weight.")
-    return len(state[f"{layer}.weight"])
+def _checked_resolution(resolution: int | Sequence[int]) -> Resolution:
+    sides = np.atleast_1d(resolution)
+    if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (2,)) or sides.min() < 1:
+        raise InputError(f"Expected the resolution in pixels, or (height, width); got {resolution!r}.")
+    return resolution_of([sides[0], sides[-1]])
 
 
-def _timm(name: str, weights: Path | None) -> Classifier:
-    network = create_timm(name, pretrained=weights is None)
-    config, classes = network.pretrained_cfg, None
-    if weights:
-        state, head = read_weights(weights), config["classifier"]
-        outputs = _outputs(state, head if isinstance(head, str) else head[0], weights)
-        if outputs != network.num_classes:
-            network.reset_classifier(outputs)
-        load_into(network, state, weights)
-    elif not network.num_classes:
-        raise InputError(f"{name} has no classifier head. Use it as a backbone in a study.")
-    else:
-        classes = config.get("label_names") or (imagenet()[1] if network.num_classes == 1000 else None)
-    channels, resolution, _ = config["input_size"]
-    return Classifier(
-        network, preprocessing(network), classes=classes, resolution=resolution, channels=channels
-    )
+def normalized(model: Classifier, mean: Statistic | None, std: Statistic | None) -> Classifier:
+    """The same network with `mean` and `std` in place of its own. Either may be None, to keep its own."""
+    before = list(model.before)
+    place = next((i for i, layer in enumerate(before) if isinstance(layer, Normalize)), len(before))
+    own = before[place] if place < len(before) else Normalize([0.0], [1.0])
+    assert isinstance(own, Normalize)
+    if mean is not None or std is not None:
+        means = own.mean.flatten().tolist() if mean is None else _per_channel("mean", mean, model.channels)
+        stds = own.std.flatten().tolist() if std is None else _per_channel("std", std, model.channels)
+        if min(stds) <= 0:
+            raise InputError(f"std must be positive, got {std}.")
+        if mean is not None and max(means) > 1:
+            raise InputError(f"mean and std are those of pixels in [0,1]: divide {mean} and its std by 255.")
+        own = Normalize(means, stds).to(device_of(model) or "cpu")
+        before[place : place + 1] = [own]
+    result = model.rebuilt(before)
+    result.notes = [note for note in model.notes if not note.startswith(NORMALIZED)]
+    result.notes += [f"{NORMALIZED} {own.extra_repr()}."] * (place < len(before))
+    return result
 
 
-def _torchvision(name: str, weights: Path | None) -> Classifier:
-    name, _, tag = name.partition(".")
-    known = torchvision.models.list_models(torchvision.models)
-    if name not in known:
-        raise InputError(f"torchvision has no classifier {name!r}. {suggestion(name, known)}")
+def _per_channel(name: str, given: Statistic, channels: int) -> list[float]:
     try:
-        published = torchvision.models.get_model_weights(name)[tag.upper() or "DEFAULT"]
-        network: Any = None if weights else torchvision.models.get_model(name, weights=published)
-    except (KeyError, OSError, RuntimeError) as error:
-        raise InputError(f"Cannot load torchvision's {name}: {first_line(error)}") from error
-    if weights:
-        state = read_weights(weights)
-        blank = torchvision.models.get_model(name).state_dict()
-        head = [key for key in blank if key.endswith(".weight")][-1].removesuffix(".weight")
-        network = torchvision.models.get_model(name, num_classes=_outputs(state, head, weights))
-        load_into(network, state, weights)
-    transform = published.transforms()
-    side = transform.crop_size[0]
-    before = [Resize((side, side))] if name.startswith(("vit_", "maxvit")) else []
-    classes = None if weights else imagenet()[1]
-    return Classifier(
-        network, [*before, Normalize(transform.mean, transform.std)], classes=classes, resolution=side
-    )
-
-
-def _transformers(name: str) -> Classifier:
-    transformers = import_extra("transformers", "hf")
-    try:
-        network, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True
-        )
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        raise InputError(f"Cannot load {name} from Hugging Face: {first_line(error)}") from error
-    if any("classifier" in key for key in loading["missing_keys"]):
-        raise InputError(f"{name} has no trained classifier head.")
-    # Each step of the processor is affine, so together they are one shift and one scale.
-    mean, std = (
-        (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0] * 3, [1.0] * 3)
-    )
-    scale = 255 * (processor.rescale_factor if getattr(processor, "do_rescale", True) else 1)
-    shift = float(getattr(processor, "rescale_offset", False))
-    again = std if getattr(processor, "include_top", False) else [1.0] * len(std)
-    normalize = Normalize(
-        [(m + shift) / scale for m in mean], [s * a / scale for s, a in zip(std, again, strict=True)]
-    )
-    config = network.config
-    side = getattr(config, "image_size", None)
-    side = side if isinstance(side, int) else None
-    before = [Resize((side, side))] if side and hasattr(config, "num_attention_heads") else []
-    names = [config.id2label[index] for index in range(config.num_labels)]
-    return Classifier(
-        network, [*before, normalize], classes=None if names[0] == "LABEL_0" else names, resolution=side
-    )
-
-
-def load_function(name: str) -> Any:
-    """The object that "file.py:name" names. The file runs as any script of the user's would."""
-    file, _, attribute = name.rpartition(":")
-    path = Path(file).expanduser()
-    if not file.endswith(".py"):
-        raise InputError(f"Name the function in the file, as in {name}:build.")
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.")
-    spec = importlib.util.spec_from_file_location(f"advdim_user_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent.resolve()))  # for its own imports, which may come late
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # not from a stale .pyc
-    except Exception as error:
-        raise InputError(f"{path} failed: {type(error).__name__}: {first_line(error)}") from error
-    if not callable(getattr(module, attribute, None)):
-        names = [key for key, value in vars(module).items() if callable(value)]
-        raise InputError(f"{path} has no function {attribute!r}. {suggestion(attribute, names)}")
-    return getattr(module, attribute)
-
-
-def _from_factory(name: str, weights: Path | None) -> Classifier:
-    factory = load_function(name)
-    try:
-        network = factory if isinstance(factory, nn.Module) else factory()
-    except Exception as error:
-        raise InputError(f"{name} failed: {type(error).__name__}: {first_line(error)}") from error
-    if not callable(network):
-        raise InputError(f"Expected {name} to return a model, got {type(network).__name__}.")
-    if weights:
-        load_into(network, read_weights(weights), weights)
-    return as_classifier(network).eval()
-
-
-def as_classifier(model: Any) -> Classifier:
-    """A model may describe itself through the attributes `classes`, `resolution` and `channels`."""
-    if isinstance(model, Classifier):
-        return model
-    classes, resolution, channels = (
-        getattr(model, name, None) for name in ("classes", "resolution", "channels")
-    )
-    return Classifier(
-        model,
-        classes=[str(name) for name in classes] if isinstance(classes, list | tuple) else None,
-        resolution=resolution if isinstance(resolution, int) else None,
-        channels=1 if channels == 1 else 3,
-    )
+        values = np.asarray(given, float).flatten().tolist()
+    except (TypeError, ValueError):
+        values = []
+    if len(values) not in (1, channels) or not all(map(math.isfinite, values)):
+        count = "one number" if channels == 1 else f"one number or {channels}"
+        raise InputError(f"Expected {name} to be {count}; got {given!r}.")
+    return values

@@ -1,13 +1,85 @@
-"""Reading weights without running code from the file."""
+"""Reading weights, as training scripts save them, without running code from the file."""
 
-from collections.abc import Mapping
+import argparse
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from advdim.errors import InputError, first_line
+
+# In timm's order of preference, then as other scripts name them.
+EMA_ENTRIES = ("state_dict_ema", "model_ema", "ema_state_dict", "ema_model", "ema")
+PLAIN_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
+WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.(module\.)?")  # DataParallel and torch.compile
+EMA_PREFIX = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+# What a training module keeps beside its network, and which takes no part in a prediction.
+BOOKKEEPING = re.compile(
+    r"loss|criterion|metric|class_weight|(?<![a-z])acc|n_averaged$|(^|\.)(step|initted)$"
+)
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    state: dict[str, Tensor]
+    arguments: dict[str, Any]  # of the training script, where it stored them
+    source: str = ""  # the part of the file that `state` came from
+    ema: bool = False
+
+    @property
+    def note(self) -> str:
+        kind = "moving-average (EMA) weights" if self.ema else "weights"
+        return f"The {kind} are those of {self.path.name}{f', under {self.source!r}' if self.source else ''}."
+
+    def outputs(self, layer: str) -> int:
+        return len(self.weight(layer))
+
+    def weight(self, layer: str) -> Tensor:
+        if f"{layer}.weight" not in self.state:
+            raise InputError(f"{self.path} does not fit this architecture: it has no {layer}.weight.")
+        return self.state[f"{layer}.weight"]
+
+    def of_network(self, names: Collection[str]) -> "Weights":
+        """The part that holds the tensors `names`. Lightning, for one, nests it under a prefix."""
+        first = next(iter(names), "")
+        prefixes = [key.removesuffix(first) for key in self.state if f".{key}".endswith(f".{first}")]
+        needed = [name for name in names if not name.endswith("num_batches_tracked")]  # old files lack it
+        found = {prefix: sum(prefix + name in self.state for name in needed) for prefix in prefixes}
+        # Half will do, so that a file with another head is found and then refused for what it lacks.
+        copies = [prefix for prefix in prefixes if found[prefix] == max(found.values()) > len(needed) / 2]
+        chosen = [prefix for prefix in copies if EMA_PREFIX.search(prefix)] or copies
+        if len(chosen) > 1:
+            raise InputError(f"{self.path} holds several networks, under {chosen}. Save the one to measure.")
+        prefix = chosen[0] if chosen else ""
+        extra = [
+            key
+            for key in self.state
+            if not any(key.startswith(p) and key.removeprefix(p) in names for p in copies)
+        ]
+        unused = {key for key in extra if BOOKKEEPING.search(key)}
+        if outside := [
+            key for key in extra if key not in unused and not key.startswith(tuple(copies or [""]))
+        ]:
+            raise InputError(
+                f"{self.path} holds {outside[0]!r} beside the network under {prefix!r}, and this "
+                "architecture has no place for it. Build the whole model in a file.py:factory."
+            )
+        others = tuple(p for p in copies if p != prefix and not prefix.startswith(p))
+        state = {
+            key.removeprefix(prefix): tensor
+            for key, tensor in self.state.items()
+            if key.startswith(prefix) and key not in unused and not key.startswith(others)
+        }
+        source = ".".join(filter(None, [self.source, prefix.rstrip(".")]))
+        return replace(self, state=state, source=source, ema=self.ema or bool(EMA_PREFIX.search(prefix)))
 
 
 def unreadable(path: Path, error: BaseException) -> InputError:
@@ -20,28 +92,80 @@ def unreadable(path: Path, error: BaseException) -> InputError:
     if head.startswith(b"version https://git-lfs"):
         return InputError(f"{path} is a Git LFS pointer, not a model. Run 'git lfs pull'.")
     if "Unsupported global" in str(error):
-        return InputError(
-            f"{path} holds Python objects, which could run code. Save model.state_dict() instead."
-        )
+        return _holds_objects(path)
     return InputError(f"{path} cannot be read and may be cut short: {first_line(error)}")
+
+
+def _holds_objects(path: Path) -> InputError:
+    return InputError(f"{path} holds Python objects, which could run code. Save model.state_dict() instead.")
 
 
 def without_architecture(path: Path) -> InputError:
     return InputError(f"{path} holds weights alone. Name their architecture: timm:NAME --weights {path}")
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
+class _Unread:
+    """Stands in for any class or function that a checkpoint names, so that none is imported or called."""
+
+    def __new__(cls, *arguments: object) -> "_Unread":
+        return super().__new__(cls)
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _UnreadMapping:
+    """The same for a kind of dictionary, into which the file goes on to put items."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _unpickled(path: Path) -> Any:
+    """Settings beside the weights may be paths, NumPy numbers or anything else. None of them is needed."""
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    stand_ins: list[Any] = [
+        (_UnreadMapping if name.lower().endswith("dict") else _Unread, name)
+        for name in named
+        if name != "argparse.Namespace"
+    ]
+    with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def open_weights(path: Path) -> Weights:
     try:
-        is_safetensors = path.suffix.lower() == ".safetensors"
-        state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        content = load_file(path) if path.suffix.lower() == ".safetensors" else _unpickled(path)
     except Exception as error:  # each format fails in its own way
         raise unreadable(path, error) from error
-    for wrapper in ("state_dict", "model_state_dict", "model", "net"):
-        if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
-            state = state[wrapper]
-    if not isinstance(state, Mapping) or not state or not all(isinstance(v, Tensor) for v in state.values()):
+    top = content if isinstance(content, Mapping) else {}
+    arguments = top.get("args", top.get("hyper_parameters"))
+    arguments = vars(arguments) if isinstance(arguments, argparse.Namespace) else arguments
+    entries: list[str] = []
+    while isinstance(content, Mapping) and (
+        inner := [key for key in (*EMA_ENTRIES, *PLAIN_ENTRIES) if _holds_tensors(content.get(key))]
+    ):
+        entries.append(inner[0])
+        content = content[inner[0]]
+    if any(isinstance(value, _Unread) for value in (content, top.get("model"))) and not entries:
+        raise _holds_objects(path)
+    if not isinstance(content, Mapping) or not content or not all(map(torch.is_tensor, content.values())):
         raise InputError(f"{path} holds no state dict.")
-    return {name.removeprefix("module.").removeprefix("_orig_mod."): tensor for name, tensor in state.items()}
+    return Weights(
+        path,
+        {WRAPPERS.sub("", name): tensor for name, tensor in content.items()},
+        dict(arguments) if isinstance(arguments, Mapping) else {},
+        ".".join(entries),
+        any(entry in EMA_ENTRIES for entry in entries),
+    )
+
+
+def _holds_tensors(entry: object) -> bool:
+    return isinstance(entry, Mapping) and any(torch.is_tensor(v) or _holds_tensors(v) for v in entry.values())
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    return open_weights(path).state
 
 
 def load_into(network: torch.nn.Module, state: dict[str, Tensor], path: Path) -> None:

@@ -1,0 +1,1 @@
+"""One loader for each format. Each returns a `Classifier`."""

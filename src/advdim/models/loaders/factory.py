@@ -1,0 +1,52 @@
+"""A model that the user's own file builds."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from advdim.errors import InputError, first_line, suggestion
+from advdim.models.contract import Classifier, as_classifier
+from advdim.models.weights import load_into, open_weights
+
+
+def load_function(name: str) -> Any:
+    """The object that "file.py:name" names. The file runs as any script of the user's would."""
+    file, _, attribute = name.rpartition(":")
+    path = Path(file).expanduser()
+    if not file.endswith(".py"):
+        raise InputError(f"Name the function in the file, as in {name}:build.")
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    spec = importlib.util.spec_from_file_location(f"advdim_user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent.resolve()))  # for its own imports, which may come late
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # not from a stale .pyc
+    except Exception as error:
+        raise InputError(f"{path} failed: {type(error).__name__}: {first_line(error)}") from error
+    if not callable(getattr(module, attribute, None)):
+        names = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{path} has no function {attribute!r}. {suggestion(attribute, names)}")
+    return getattr(module, attribute)
+
+
+def load_factory(name: str, weights: Path | None) -> Classifier:
+    factory = load_function(name)
+    try:
+        network = factory if isinstance(factory, nn.Module) else factory()
+    except Exception as error:
+        raise InputError(f"{name} failed: {type(error).__name__}: {first_line(error)}") from error
+    if not callable(network):
+        raise InputError(f"Expected {name} to return a model, got {type(network).__name__}.")
+    model = as_classifier(network)
+    if weights:
+        if not isinstance(network, nn.Module):
+            raise InputError(f"{name} returns no PyTorch module to put weights in. Load them in the factory.")
+        found = open_weights(weights).of_network(network.state_dict())
+        load_into(network, found.state, weights)
+        model.notes.append(found.note)
+    return model
