@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import advdim
-from advdim.study.run import claimed
+from advdim.study.folder import claimed
 
 QUICK = ("--no-8bit", "--resolutions", "8")
 
@@ -110,19 +110,6 @@ def test_the_spot_check_exposes_a_wasteful_attack_and_leaves_its_distances(few_p
     run = advdim.measure(contrast, few_photos / "red", out=tmp_path / "run", resolutions=8, method=extreme)
     assert run.samples["mse"].min() > 0.25 and "outdone" in run.summary["networks"][0]["findings"]
     assert "far smaller changes may be enough" in run.summary["answer"]
-
-
-def test_a_model_with_no_gradient_passes_a_gate_only_by_choice(few_photos, tmp_path, monkeypatch):
-    def opaque(x):
-        return torch.from_numpy(x.detach().numpy().mean((2, 3))[:, ::-1] * 10)
-
-    monkeypatch.setattr("advdim.attacks.automatic.FREE_QUERIES", 200)
-    options = {"resolutions": 4, "eight_bit": False, "fail_under": 1e-9, "out": tmp_path / "run"}
-    run = advdim.measure(opaque, few_photos, **options)
-    assert (
-        not run.ok and "no gradient" in run.summary["answer"] and run.summary["networks"][0]["spot_checked"]
-    )
-    assert advdim.measure(opaque, few_photos, method="hopskipjump", queries=200, **options).ok
 
 
 def test_the_gate(command, color_model, few_photos, tmp_path):

@@ -1,9 +1,15 @@
 """The error that means "fix your input", and helpers that word it."""
 
+import site
+import sysconfig
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
+
+LONGEST_GIST = 300
 
 
 class InputError(ValueError):
@@ -27,8 +33,22 @@ def choose(what: str, given: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    """The gist of `error`, and its place if it came through the user's own code."""
+    lines, place = str(error).strip().splitlines(), users_line(error)
+    gist = lines[0][:LONGEST_GIST] if lines else type(error).__name__
+    return f"{gist} ({place})" if place and place not in gist else gist
+
+
+def users_line(error: BaseException) -> str | None:
+    """The innermost file and line in the traceback that belong to neither advdim, Python nor a library."""
+    installed = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), site.getusersitepackages()]
+    roots = [Path(root).resolve() for root in (*installed, *site.getsitepackages())]
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        path = Path(frame.f_code.co_filename)
+        ours = "site-packages" in path.parts or any(map(path.resolve().is_relative_to, roots))
+        if path.is_file() and not ours:
+            return f"{path}, line {line}"
+    return None
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

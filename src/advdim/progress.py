@@ -45,3 +45,9 @@ def bar(description: str, total: float | None) -> Iterator[Callable[[float], Non
 def say(message: str) -> None:
     if display := _display.get():
         display.console.print(message, markup=False, highlight=False, soft_wrap=True)
+
+
+def log_line(message: str) -> None:
+    """Progress for output that goes to a file, as under Slurm or CI, where no bar can be drawn."""
+    if (display := _display.get()) and not display.console.is_interactive:
+        say(message)

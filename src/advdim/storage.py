@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -13,6 +15,7 @@ from platformdirs import user_cache_path
 from advdim.errors import InputError
 
 PARTIAL = ".partial-"
+KEY_LENGTH = 20  # hexadecimal digits
 
 
 @contextmanager
@@ -27,6 +30,12 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def scraps(folder: Path) -> list[Path]:
+    """The scratch files that a killed process left under `folder`."""
+    ours = re.compile(re.escape(PARTIAL) + r"[0-9a-f]{12,}(\.\w+)?")
+    return [path for path in folder.rglob(f"{PARTIAL}*") if ours.fullmatch(path.name)]
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
@@ -50,12 +59,34 @@ def read_text(path: Path) -> str:
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:KEY_LENGTH]
 
 
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+        return hashlib.file_digest(file, "sha256").hexdigest()[:KEY_LENGTH]
+
+
+def current_digest(path: Path) -> str | None:
+    """None if there is no such file. A file is read again only once it has changed."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return _digest_at(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=2**16)
+def _digest_at(path: Path, state: tuple[int, ...]) -> str:
+    return digest_of(path)
+
+
+def same_content(first: Path, second: Path) -> bool:
+    return (
+        first.exists()
+        and second.exists()
+        and (first.samefile(second) or digest_of(first) == digest_of(second))
+    )
 
 
 def cache_folder() -> Path:
@@ -63,7 +94,7 @@ def cache_folder() -> Path:
 
 
 def digest_of_bytes(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:20]
+    return hashlib.sha256(content).hexdigest()[:KEY_LENGTH]
 
 
 def as_csv_text(text: str) -> str:

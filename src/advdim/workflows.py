@@ -3,9 +3,11 @@
 Their options are those of the command line, with underscores.
 """
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -13,9 +15,17 @@ from advdim.errors import InputError
 from advdim.report.build import write_report
 from advdim.report.comparison import compare_runs
 from advdim.study import settings as schema
-from advdim.study.run import WORK, Run, check_free, claimed, default_folder, open_run, write_run
+from advdim.study.folder import check_free, claimed, folder_for
+from advdim.study.gate import open_baseline
+from advdim.study.jobs import forget_results
+from advdim.study.run import WORK, Run, open_run, write_run
+from advdim.study.verdict import withdraw
 
 # PyTorch is imported inside the functions that need it, so that rebuilding a report does not wait for it.
+if TYPE_CHECKING:
+    from advdim.data.collection import Collection
+
+logger = logging.getLogger(__name__)
 
 
 def _named(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -28,9 +38,14 @@ def _named(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def _folder(kind: str, out: str | None, *names: str) -> Path:
-    folder = Path(out).expanduser() if out else default_folder(kind, *names)
+    folder = folder_for(kind, out, *names)
     check_free(folder, kind)
+    logger.info("The %s run goes to %s", kind, folder)
     return folder
+
+
+def _inputs(collection: "Collection") -> Iterator[Path]:
+    return (photo.path for photo in collection.photos)
 
 
 def measure(
@@ -41,21 +56,32 @@ def measure(
     `oracle` is a labelling function from images to classes, which the error-region risk needs.
     `method` may be whatever `advdim.attack` takes.
     """
+    if out := options.get("out"):  # first of all, since even the arguments may be bad
+        withdraw(Path(out).expanduser())
     function = oracle if callable(oracle) else None
     method = None if isinstance(options.get("method"), str) else options.pop("method", None)
     options |= {"method": schema.OUTSIDE} if method else {}
     model, options = _named(model, options | {"images": images, "oracle": None if function else oracle})
+    names = [str(options.get(key) or "") for key in ("model", "weights", "images")]
+    folder = _folder("measure", out, *names)
+    if not out:
+        withdraw(folder)
     settings = schema.validated(schema.MeasureSettings, options)
-    folder = _folder("measure", settings.out, settings.model, settings.weights or "", settings.images)
+    baseline = open_baseline(settings, folder)
 
     from advdim.study.cluster import pool_for
     from advdim.study.measure import measure_into
-    from advdim.study.target import prepare
+    from advdim.study.target import prepare, refuse_one_class
 
     target = prepare(settings, model, spare=48 * (settings.step == "tune"))
-    paths = [target.photos[0].path]
-    with claimed(folder, "measure") as work, pool_for(settings, target.device, work, paths) as pool:
-        return write_report(measure_into(folder, work, settings, target, function, method, pool))
+    if settings.gated and not target.outputs and not settings.allow_chance:
+        refuse_one_class(target)
+    with (
+        claimed(folder, "measure", _inputs(target.collection)) as claim,
+        pool_for(settings, target.device, claim.work, [target.photos[0].path]) as pool,
+    ):
+        run = measure_into(claim.draft, claim.work, settings, target, function, method, pool, baseline)
+        return claim.publish(write_report(run))
 
 
 def run_study(source: str | Path, **options: Any) -> Run:
@@ -69,9 +95,15 @@ def run_study(source: str | Path, **options: Any) -> Run:
     from advdim.study.plan import Plan
 
     settings, device, collection, resolutions = study.checked(settings)
-    with claimed(folder, "study") as work, pool_for(settings, device, work, []) as pool:
-        ladder = build_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
-        return write_report(study.study_into(folder, Plan(settings, ladder, work, device), pool))
+    with (
+        claimed(folder, "study", _inputs(collection)) as claim,
+        pool_for(settings, device, claim.work, []) as pool,
+    ):
+        ladder = build_ladder(
+            collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
+        )
+        plan = Plan(settings, ladder, claim.work, device)
+        return claim.publish(write_report(study.study_into(claim.draft, plan, pool)))
 
 
 def plan_study(source: str | Path, **options: Any) -> pd.DataFrame:
@@ -109,12 +141,16 @@ def run_subspace(model: Any, images: str | Path, **options: Any) -> Run:
     folder = _folder("subspace", settings.out, settings.model, settings.weights or "", settings.images)
 
     from advdim.study import subspace
+    from advdim.study.reuse import source_key
     from advdim.study.target import prepare
 
     target = prepare(settings, model, spare=subspace.FITTING_IMAGES)
     rungs = subspace.rungs_of(settings, target)
-    with claimed(folder, "subspace") as work:
-        return write_report(subspace.subspace_into(folder, work, settings, target, rungs))
+    with claimed(folder, "subspace", _inputs(target.collection)) as claim:
+        if not target.source or (settings.surrogate and not source_key(settings.surrogate)):
+            forget_results(claim.work)
+        run = subspace.subspace_into(claim.draft, claim.work, settings, target, rungs)
+        return claim.publish(write_report(run))
 
 
 def run_localize(images: str | Path, **options: Any) -> Run:
@@ -125,8 +161,9 @@ def run_localize(images: str | Path, **options: Any) -> Run:
     from advdim.study import localizing
 
     collection, resolutions = localizing.checked(settings)
-    with claimed(folder, "localize") as work:
-        return write_report(localizing.localize_into(folder, work, settings, collection, resolutions))
+    with claimed(folder, "localize", _inputs(collection)) as claim:
+        run = localizing.localize_into(claim.draft, claim.work, settings, collection, resolutions)
+        return claim.publish(write_report(run))
 
 
 def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
@@ -141,7 +178,9 @@ def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
         if (folder / "summary.json").exists():
             raise InputError(f"{folder} already holds a run. Choose another folder with --out.")
     else:
-        with claimed(runs[0].folder, runs[0].summary["kind"], finished=True):
-            return write_report(open_run(runs[0].folder))
-    with claimed(folder, summary["kind"]):
-        return write_report(write_run(folder, summary["kind"], summary, tables))
+        with claimed(runs[0].folder, runs[0].summary["kind"], finished=True) as claim:
+            run = write_report(replace(open_run(claim.folder), folder=claim.draft))
+            claim.commit()
+            return replace(run, folder=claim.folder)
+    with claimed(folder, summary["kind"]) as claim:
+        return claim.publish(write_report(write_run(claim.draft, summary["kind"], summary, tables)))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling, columns
-from advdim.analysis.curves import RATE, correct, networks, untargeted
+from advdim.analysis.curves import RATE, correct, networks, source_class, untargeted
 
 
 def paired_ratios(pairs: pd.DataFrame, first: str, second: str) -> dict[str, float]:
@@ -30,17 +30,34 @@ def pgd_table(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def paired_rows(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
-    """Images that both runs classify correctly, matched by resolution, and by name where names repeat."""
-    first, second = correct(untargeted(first)), correct(untargeted(second))
+    """Untargeted rows matched by their column `photo` and by resolution, and by name where names repeat.
+
+    `right` is NaN for a photo with no label. `file` is its name in the first run.
+    """
     names = [name for name in ("model", "regime") if first[name].nunique() > 1 and second[name].nunique() > 1]
-    sides = [
-        rows.assign(network=rows["model"] + ", " + rows["regime"])[
-            ["file", "resolution", "network", "mse", *names]
-        ]
+    keys = ["photo", "resolution", *names]
+    a, b = (
+        rows.assign(
+            network=rows["model"] + ", " + rows["regime"],
+            right=(source_class(rows) == rows["prediction"]).astype(float).where(rows["label"].notna()),
+        )[[*keys, "file", "network", "right", "mse", "distance"]]
         for rows in (first, second)
-    ]
+    )
+    pairs = a.merge(b.drop(columns="file"), on=keys, suffixes=("_first", "_second"))
+    return pairs.drop(columns=["photo", *names])
+
+
+def both_right(pairs: pd.DataFrame) -> pd.DataFrame:
+    return pairs[(pairs["right_first"] != 0) & (pairs["right_second"] != 0)]
+
+
+def paired_results(pairs: pd.DataFrame, column: str) -> dict[str, float]:
+    """Accuracy on all of `pairs`, and the ratios of `column` on those that both models get right."""
+    change = (pairs["right_second"] - pairs["right_first"]).to_numpy()
+    accuracies = {f"accuracy_{side}": float(pairs[f"right_{side}"].mean()) for side in ("first", "second")}
     return (
-        sides[0]
-        .merge(sides[1], on=["file", "resolution", *names], suffixes=("_first", "_second"))
-        .drop(columns=names)
+        {"photos": len(pairs)}
+        | accuracies
+        | columns("accuracy_change", Resampling(pairs["file"]).mean(pairs, change))
+        | paired_ratios(both_right(pairs), f"{column}_first", f"{column}_second")
     )

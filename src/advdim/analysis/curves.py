@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
+from advdim.analysis import chance
 from advdim.bounds.quantile import quantile
 
 NETWORK = ["model", "regime", "resolution"]
@@ -39,6 +40,23 @@ def networks(rows: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]
         yield dict(zip(NETWORK, key, strict=True)), group
 
 
+def at_chance(rows: pd.DataFrame) -> set[tuple[Any, ...]]:
+    """The networks that do not read their images, by the columns of `NETWORK`.
+
+    Without labels, those are the ones that say one class for photos that another network tells apart.
+    """
+    groups = {tuple(n.values()): g for n, g in networks(untargeted(rows)) if len(g) >= chance.LEAST_IMAGES}
+    if rows["label"].notna().all():
+        return {key for key, group in groups.items() if chance.at_chance(group["label"], group["prediction"])}
+    uniform = {key for key, g in groups.items() if chance.largest_share(g["prediction"]) > chance.ONE_CLASS}
+    return uniform if len(uniform) < len(groups) else set()
+
+
+def above_chance(rows: pd.DataFrame) -> pd.DataFrame:
+    guessing = at_chance(rows)
+    return rows[~pd.MultiIndex.from_frame(rows[NETWORK]).isin(guessing)] if guessing else rows
+
+
 def psnr(mse: float) -> float:
     return math.inf if mse == 0 else -10 * math.log10(mse)
 
@@ -56,7 +74,7 @@ def share_band(share: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def network_table(rows: pd.DataFrame) -> pd.DataFrame:
-    records = []
+    records, guessing = [], at_chance(rows)
     for network, group in networks(untargeted(rows)):
         attacked, dimension = correct(group), int(group["dimension"].iloc[0])
         mse90 = quantile(attacked["mse"], RATE)
@@ -65,6 +83,7 @@ def network_table(rows: pd.DataFrame) -> pd.DataFrame:
             "images": len(group),
             "attacked": len(attacked),
             "accuracy": len(attacked) / len(group) if group["label"].notna().all() else math.nan,
+            "at_chance": tuple(network.values()) in guessing,
             "success": np.isfinite(attacked["mse"]).mean(),
             "mse50": quantile(attacked["mse"], 0.5).value,
             "mse90": mse90.value,
@@ -85,10 +104,11 @@ def network_table(rows: pd.DataFrame) -> pd.DataFrame:
 def most_robust(rows: pd.DataFrame) -> dict[int, tuple[str, str]]:
     """The model and regime with the largest MSE90 at each resolution.
 
-    An MSE90 that was not reached tells of a failed attack and not of robustness, so it ranks last.
+    An MSE90 that was not reached tells of a failed attack and not of robustness, so it ranks low.
+    A network at chance accuracy ranks last.
     """
     table = network_table(rows)
-    table["rank"] = table["mse90"].where(np.isfinite(table["mse90"]), -1.0)
+    table["rank"] = table["mse90"].where(np.isfinite(table["mse90"]), -1.0).mask(table["at_chance"], -2.0)
     best = table.loc[table.groupby("resolution")["rank"].idxmax()]
     return {int(r["resolution"]): (r["model"], r["regime"]) for r in best.to_dict("records")}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling, columns
-from advdim.analysis.curves import RATE, correct, untargeted
+from advdim.analysis.curves import RATE, above_chance, correct, untargeted
 
 
 def exponents(series: pd.DataFrame, resampling: Resampling) -> np.ndarray:
@@ -18,8 +18,8 @@ def exponents(series: pd.DataFrame, resampling: Resampling) -> np.ndarray:
 
 
 def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
-    """A row for each model and regime that has two resolutions or more."""
-    rows = untargeted(rows)
+    """A row for each model and regime that has two resolutions or more above chance accuracy."""
+    rows = above_chance(untargeted(rows))
     series = [
         (key, group)
         for key, group in rows.groupby(["model", "regime"], sort=False)

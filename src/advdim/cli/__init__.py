@@ -2,11 +2,13 @@
 
 import re
 import sys
+from contextlib import suppress
+from typing import Any
 
 import typer
 
-from advdim.cli import bounds, dataset, demo, localize, measure, report, study, subspace
-from advdim.errors import InputError, first_line
+from advdim.cli import bounds, dataset, demo, errors, localize, measure, options, report, study, subspace
+from advdim.errors import InputError
 
 app = typer.Typer(
     help="How little an image must change to fool a classifier, and how that depends on dimension.",
@@ -42,6 +44,7 @@ def _root(
     version: bool = typer.Option(
         False, "--version", callback=_print_version, is_eager=True, help="Show the version."
     ),
+    verbose: options.Verbose = None,
 ) -> None:
     """Exit status: 0 done, 1 a gate or a job failed, 2 bad input."""
 
@@ -54,22 +57,38 @@ def _with_ray_address(arguments: list[str]) -> list[str]:
     ]
 
 
-def main() -> None:
+def _withdraw_verdict(arguments: list[str]) -> None:
+    """A `measure` that was mistyped must not leave its folder's last verdict standing either."""
+    words = [word for word in arguments if word not in ("--verbose", "-v")]
+    if words[:1] != ["measure"]:
+        return
+    from advdim.study.folder import folder_for
+    from advdim.study.verdict import withdraw
+
+    group: Any = typer.main.get_command(app)
+    lenient = {"resilient_parsing": True, "ignore_unknown_options": True}
+    given = group.commands["measure"].make_context("measure", words[1:], **lenient).params
+    sources = [given.get(name) or "" for name in ("model", "weights", "images")]
+    with suppress(InputError, OSError):  # the mistake itself is what the user must hear of
+        withdraw(folder_for("measure", given.get("out"), *sources))
+
+
+def _status(arguments: list[str]) -> int | None:
     try:
-        status = app(_with_ray_address(sys.argv[1:]), standalone_mode=False)
-    except InputError as error:
-        status = _fail(str(error), 2)
-    except OSError as error:
-        status = _fail(f"{first_line(error)}. Finished work is kept: the same command goes on from it.", 1)
+        return app(arguments, standalone_mode=False)
     except Exception as error:
-        if not hasattr(error, "format_message"):  # anything but a usage error is our fault
-            raise
-        status = _fail(error.format_message(), 2) if len(sys.argv) > 1 else print(error.format_message())
-    if status == 130:
-        _fail("Interrupted. Finished work is kept: the same command goes on from it.", 130)
+        if not hasattr(error, "format_message"):
+            return errors.explain(error)
+        if not arguments:
+            print(error.format_message())
+            return 0
+        _withdraw_verdict(arguments)
+        return errors.fail(error.format_message(), errors.BAD_INPUT)
+
+
+def main() -> None:
+    with errors.console():
+        status = _status(_with_ray_address(sys.argv[1:]))
+        if status == errors.INTERRUPTED:
+            errors.fail(f"Interrupted. {errors.KEPT}", status)
     sys.exit(status or 0)
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"advdim: {' '.join(message.splitlines())}", file=sys.stderr)
-    return status

@@ -31,6 +31,7 @@ def bounds(
     ] = None,
     delta: Annotated[float, Option(help="The chance that this alignment is not reached.")] = 0.05,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Evaluate the concentration bounds."""
     from advdim.bounds.arguments import within

@@ -13,9 +13,10 @@ def dataset(
     fit: o.Fit = None,
     seed: o.Seed = None,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Export the same photos at each resolution, with one split."""
-    options = {name: value for name, value in locals().items() if name != "json"}
+    options = {name: value for name, value in locals().items() if name not in ("json", "verbose")}
 
     from advdim import progress
     from advdim.study.dataset import export_dataset

@@ -28,6 +28,7 @@ def localize(
     device: o.Device = None,
     seed: o.Seed = None,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Estimate how localized and how separated the classes are."""
     run_workflow("run_localize", locals())

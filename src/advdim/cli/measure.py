@@ -15,7 +15,18 @@ def measure(
     targets: o.Targets = None,
     fail_under: Annotated[
         float | None,
-        Option(metavar="MSE", help="Exit with status 1 unless MSE90 is at least this at every resolution."),
+        Option(metavar="MSE", help="Gate: MSE90 over all photos must be at least this at every resolution."),
+    ] = None,
+    min_accuracy: Annotated[
+        float | None, Option(metavar="SHARE", help="Gate: accuracy must be at least this, such as 0.9.")
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        Option(metavar="RUN", help="Gate: accuracy and robustness must be no worse than in this run."),
+    ] = None,
+    allow_black_box: Annotated[
+        bool | None,
+        Option("--allow-black-box", help="Let a gate judge a model with no gradient, on loose distances."),
     ] = None,
     weights: o.Weights = None,
     classes: o.ModelClasses = None,
@@ -43,6 +54,7 @@ def measure(
     ray: o.Ray = None,
     seed: o.Seed = None,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Measure how small a change fools your model."""
     run_workflow("measure", locals() | {"denoiser": denoiser and {"weights": denoiser}})

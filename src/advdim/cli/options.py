@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from advdim.cli.errors import start_log
+
 Model = Annotated[
     str,
     Argument(
@@ -40,6 +42,10 @@ Ray = Annotated[
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Decides samples, splits and training. Default: 0.")]
 Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
+Verbose = Annotated[
+    bool | None,
+    Option("--verbose", "-v", callback=start_log, help="Show the log, and the traceback of any error."),
+]
 Fit = Annotated[
     str | None, Option(metavar="squash|crop", help="Resize the whole photo (default), or its central square.")
 ]

@@ -7,6 +7,9 @@ from typing import Any
 
 import typer
 
+from advdim.cli.errors import FAILED
+from advdim.errors import InputError
+
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """The first row is the heading."""
@@ -14,6 +17,11 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
+    encoding = sys.stdout.encoding or "utf-8"  # signs are spelled out first, so that the columns line up
+    rows = [
+        [cell.encode(encoding, sys.stdout.errors or "strict").decode(encoding) for cell in row]
+        for row in rows
+    ]
     table = Table(*rows[0], box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -35,20 +43,26 @@ def quietly(name: str, *arguments: Any, **options: Any) -> Any:
     from advdim import progress, workflows
 
     with redirect_stdout(sys.stderr), progress.shown():
-        return getattr(workflows, name)(*arguments, **options)
+        try:
+            return getattr(workflows, name)(*arguments, **options)
+        except SystemExit as stop:  # its status 0 would pass for the gate's
+            raise InputError(f"Your code called exit({stop.code!r}).") from stop
 
 
 def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
     """`options` are a command's own parameters, passed on under the same names."""
-    options = {key: value for key, value in options.items() if value is not None}
+    from advdim.study.verdict import sentence
+
+    options = {key: value for key, value in options.items() if value is not None and key != "verbose"}
     as_json = options.pop("json")
     run = quietly(name, *arguments, **options)
+    verdict = sentence(run.summary["gate"]) if "gate" in run.summary else ""
     if as_json:
         print_json(run.summary)
     else:
         if rows := run.summary.get("short_table"):
             print_table(rows)
-        print(run.summary["answer"])
+        print(run.summary["answer"].removesuffix(verdict).rstrip())
         if skipped := run.summary.get("data", {}).get("skipped"):
             file, reason = next(iter(skipped.items()))
             print(f"Files left out: {len(skipped)}, such as {file} ({reason}).")
@@ -58,5 +72,7 @@ def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
                 "them."
             )
         print(f"Report: {run.report}")
+    if verdict:
+        print(verdict, file=sys.stderr if as_json else sys.stdout)
     if not run.ok and name != "build_report":
-        raise typer.Exit(1)
+        raise typer.Exit(FAILED)

@@ -12,6 +12,7 @@ def report(
     ],
     out: o.Out = None,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Rebuild a report, or compare runs image by image."""
     run_workflow("build_report", {"out": out, "json": json}, *runs)

@@ -51,10 +51,11 @@ def study(
     ray: o.Ray = None,
     seed: o.Seed = None,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Train and attack networks at each resolution."""
     options: dict[str, Any] = {
-        name: value for name, value in locals().items() if name not in ("dry_run", "recipe")
+        name: value for name, value in locals().items() if name not in ("dry_run", "recipe", "verbose")
     }
     options["adversarial"] = recipe and {"recipe": recipe}
     options["denoiser"] = denoiser and {"weights": denoiser}

@@ -53,6 +53,7 @@ def subspace(
     device: o.Device = None,
     seed: o.Seed = None,
     json: o.Json = False,
+    verbose: o.Verbose = None,
 ) -> None:
     """Find how few dimensions an attacker needs."""
     run_workflow("run_subspace", locals())

@@ -77,18 +77,14 @@ def data(run: Run) -> Section:
     if skipped := about["skipped"]:
         records = [{"file": name, "reason": reason} for name, reason in skipped.items()]
         blocks.append(
-            plain_table(
-                "left_out", f"{len(records)} files were left out.", records, folded=len(records) > 10
-            )
+            plain_table("left_out", f"{len(records)} files were left out.", records, folded=len(records) > 10)
         )
     if conflicts := about["conflicts"]:
         caption = (
             f"{len(conflicts)} sets of identical photos carry conflicting labels. Copies never straddle two "
             "splits."
         )
-        blocks.append(
-            plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts])
-        )
+        blocks.append(plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts]))
     return Section("Data", blocks)
 
 
@@ -103,8 +99,7 @@ def method(run: Run) -> Section:
             "squared L2 distance over the dimension n. The interval of an MSE90 is a pair of order "
             "statistics, exact for any distribution."
         )
-    regimes = {network["regime"] for network in networks}
-    if "jpeg" in regimes:
+    if "jpeg" in (settings.get("defense"), *settings.get("regimes", ())):
         blocks.append(
             f"JPEG is the real codec at quality {settings['jpeg_quality']} with 4:2:0 chroma. Gradients "
             "pass through a smooth stand-in for its rounding."

@@ -50,7 +50,7 @@ def write_report(run: Run) -> Run:
     if report.terminal:
         results["short_table"] = [list(report.terminal.columns), *report.terminal.cells()]
     run = replace(run, summary=run.summary | plain(results))
-    write_summary(run)
+    write_summary(run.folder, run.summary)
     return run
 
 

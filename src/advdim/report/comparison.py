@@ -1,5 +1,6 @@
 """The report that compares runs image by image."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,45 +8,73 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from advdim.analysis.comparison import paired_ratios, paired_rows
+from advdim.analysis import curves
+from advdim.analysis.comparison import both_right, paired_results, paired_rows
 from advdim.errors import InputError
 from advdim.report import style
-from advdim.report.blocks import Plot, Report, Section, Table
-from advdim.report.formats import distance, interval, percent, text
+from advdim.report.blocks import Cell, Plot, Report, Section, Table
+from advdim.report.formats import accuracy, distance, interval, percent, text
+from advdim.study import pairing
 from advdim.study.run import Run
 
-SERIES = ["run", "network_first", "network_second", "resolution"]
+NAMES = {"Run": "run", "Network": "network_second", "Against": "network_first", "px": "resolution"}
+SERIES = list(NAMES.values())
+DIFFER = {"attack": "attacks differ", "photos": "photos differ", "preprocessing": "preprocessing differs"}
 
 
 def compare_runs(runs: list[Run]) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
     """The summary and the rows of a comparison of each run with the first."""
+    first, norm = runs[0], runs[0].summary.get("settings", {}).get("norm")
     for run in runs:
-        if run.summary["kind"] not in ("measure", "study") or "samples" not in run.tables:
-            raise InputError(f"{run.folder} has no rows of a measure or study run to compare.")
-        if run.summary["settings"]["norm"] != runs[0].summary["settings"]["norm"]:
-            raise InputError(f"{run.folder} and {runs[0].folder} were attacked in different norms.")
-    parts = [paired_rows(runs[0].samples, run.samples).assign(run=str(run.folder)) for run in runs[1:]]
-    for run, part in zip(runs[1:], parts, strict=True):
-        if not len(part):
-            raise InputError(
-                f"{run.folder} and {runs[0].folder} share no correctly classified image at one resolution."
-            )
+        pairing.check_comparable(run)
+        if run.summary["settings"]["norm"] != norm:
+            raise InputError(f"The attacks differ: {run.folder} and {first.folder} are in different norms.")
+    parts, differences = [], {}
+    for run in runs[1:]:
+        sides = pairing.identified(first, run)
+        differences[str(run.folder)] = pairing.differences(first, run)
+        if not sides[0]["photo"].isin(sides[1]["photo"]).any():  # such as the same photos, saved again
+            sides = (sides[0].assign(photo=sides[0]["file"]), sides[1].assign(photo=sides[1]["file"]))
+            differences[str(run.folder)]["photos"] = "no file is the same, so they were matched by name"
+        pairs = paired_rows(*sides)
+        if not len(pairs):
+            raise InputError(f"{run.folder} and {first.folder} share no photo at one resolution.")
+        for side, rows in zip(("first", "second"), sides, strict=True):
+            pairs = pairs.merge(_own_figures(rows, side, "mse90" if norm == "l2" else "distance90"))
+        parts.append(pairs.assign(run=str(run.folder)))
     summary = {
         "kind": "comparison",
         "runs": [str(run.folder) for run in runs],
-        "same_data": len({run.summary["data"]["fingerprint"] for run in runs}) == 1,
+        "norm": norm,
+        "same_data": not any("photos" in found for found in differences.values()),
+        "differences": differences,
     }
     return summary, {"pairs": pd.concat(parts, ignore_index=True)}
+
+
+def _own_figures(rows: pd.DataFrame, side: str, figure: str) -> pd.DataFrame:
+    """What a run's own report gives for each network, on all of its photos."""
+    table = curves.network_table(rows)
+    return pd.DataFrame(
+        {
+            f"network_{side}": table["model"] + ", " + table["regime"],
+            "resolution": table["resolution"],
+            f"own_{side}": table[figure],
+            f"at_chance_{side}": table["at_chance"],
+        }
+    )
 
 
 def scatter_figure(pairs: pd.DataFrame) -> Figure:
     figure, (axes,) = style.panels(height=4.5)
     grid, groups = (
         style.log_grid([*pairs["mse_first"], *pairs["mse_second"]]),
-        list(pairs.groupby(["run", "resolution"])),
+        list(pairs.groupby(SERIES)),
     )
-    for index, ((run, resolution), rows) in enumerate(groups):
-        points = [np.minimum(rows[name], grid[-1]) for name in ("mse_first", "mse_second")]
+    several = len(groups) > pairs.groupby(["run", "resolution"]).ngroups
+    for index, ((run, network, against, resolution), rows) in enumerate(groups):
+        name = f"{style.literal(network)} against {style.literal(against)}" if several else style.literal(run)
+        points = [np.minimum(rows[side], grid[-1]) for side in ("mse_first", "mse_second")]
         axes.scatter(
             points[0],
             points[1],
@@ -54,7 +83,7 @@ def scatter_figure(pairs: pd.DataFrame) -> Figure:
             color=style.color(index),
             linewidths=0,
             rasterized=True,
-            label=f"{style.literal(run)}, {resolution} px",
+            label=f"{name}, {resolution} px",
         )
     axes.plot(grid, grid, color="0.5", linewidth=0.7)
     axes.set(
@@ -64,39 +93,103 @@ def scatter_figure(pairs: pd.DataFrame) -> Figure:
         ylabel="MSE in the other run",
         aspect="equal",
     )
-    figure.legend(loc="outside lower center", ncols=2)
+    figure.legend(loc="outside lower center", ncols=1 if several else 2)
     return figure
 
 
-def report(run: Run) -> Report:
-    pairs, first = run.tables["pairs"], run.summary["runs"][0]
-    table = pd.DataFrame(
-        dict(zip(SERIES, key, strict=True)) | paired_ratios(rows, "mse_first", "mse_second")
+def _results(pairs: pd.DataFrame, column: str) -> pd.DataFrame:
+    own = [f"{name}_{side}" for name in ("own", "at_chance") for side in ("first", "second")]
+    return pd.DataFrame(
+        dict(zip(SERIES, key, strict=True)) | paired_results(rows, column) | rows[own].to_dict("records")[0]
         for key, rows in pairs.groupby(SERIES, sort=False)
     )
-    weaker, stronger = int((table["typical_high"] < 1).sum()), int((table["typical_low"] > 1).sum())
-    answer = (
-        f"Against {first}, the typical image is clearly easier to fool in {weaker} of {len(table)} "
-        f"comparisons, and clearly harder in {stronger}."
+
+
+def _answer(table: pd.DataFrame, first: str, differences: dict[str, dict[str, str]]) -> str:
+    sentences, labelled = [], table.dropna(subset="accuracy_change")
+    if len(labelled) == 1:
+        row = labelled.iloc[0].to_dict()
+        sentences.append(
+            f"Accuracy is {row['accuracy_second']:.1%}, against {row['accuracy_first']:.1%} in {first}."
+        )
+    elif len(labelled):
+        lower, higher = (
+            (labelled["accuracy_change_high"] < 0).sum(),
+            (labelled["accuracy_change_low"] > 0).sum(),
+        )
+        sentences.append(
+            f"Accuracy is clearly lower than in {first} in {lower} of {len(labelled)} comparisons, and "
+            f"clearly higher in {higher}."
+        )
+    for run, found in differences.items():
+        sentences += [f"In {run}, the {DIFFER[aspect]} ({words})." for aspect, words in found.items()]
+    other_attack = table["run"].isin([run for run, found in differences.items() if "attack" in found])
+    guessing = table["at_chance_first"] | table["at_chance_second"]
+    if other_attack.any():
+        sentences.append("Under another attack, a ratio compares the attacks as much as the models.")
+    if guessing.any():
+        sentences.append("Where a network is at chance accuracy, a ratio says nothing of robustness.")
+    if len(fair := table[~other_attack & ~guessing]):
+        sentences.append(
+            f"Against {first}, the typical image is clearly easier to fool in "
+            f"{(fair['typical_high'] < 1).sum()} of {len(fair)} comparisons, and clearly harder in "
+            f"{(fair['typical_low'] > 1).sum()}."
+        )
+    sentences.append("Ratios count only the photos that both models get right, unlike each run's own figure.")
+    return " ".join(sentences)
+
+
+def _against(cell: Callable[[str], Cell]) -> Cell:
+    return lambda row: f"{cell('_second')(row)} against {cell('_first')(row)}"
+
+
+def report(run: Run) -> Report:
+    summary, pairs = run.summary, run.tables["pairs"]
+    differences = summary.get("differences", {})
+    if "differences" not in summary:  # 0.1.0 kept only the MSE of the photos that both got right
+        unknown = dict.fromkeys(["right_first", "right_second", "own_first", "own_second"], np.nan)
+        pairs = pairs.assign(**unknown, at_chance_first=False, at_chance_second=False)
+        if not summary["same_data"]:
+            differences = {"some runs": {"photos": "they were matched by name"}}
+    column, figure = (
+        ("mse", "MSE90") if summary.get("norm", "l2") == "l2" else ("distance", "Distance at 90%")
     )
-    columns = {
-        "Run": text("run"),
-        "Network": text("network_second"),
-        "Against": text("network_first"),
-        "px": text("resolution"),
-    }
-    columns |= {"Images": text("pairs"), "First MSE90": distance("first"), "MSE90": distance("second")}
-    ratios = {
-        "MSE90 ratio": interval("ratio", ".2f"),
-        "Typical ratio": interval("typical", ".2f"),
-        "Weaker on": percent("smaller"),
-    }
-    caption = (
-        "On the images that both classify correctly. A ratio under 1 means weaker than the first run; "
-        "intervals are 95%, paired by image."
-    )
+    table, right = _results(pairs, column), both_right(pairs)
+
+    names = {heading: text(name) for heading, name in NAMES.items()}
+    accuracies = {"Accuracy": _against(accuracy)}
+    own = {f"Own {figure}": _against(lambda side: distance(f"own{side}"))}
+    ratios = {f"{figure} ratio": interval("ratio", ".2f"), "Typical ratio": interval("typical", ".2f")}
+    shared = {"Photos": text("photos"), "Change": interval("accuracy_change", ".1%")}
+    paired = {"Photos": text("pairs"), figure: _against(lambda side: distance(side[1:]))}
     blocks: list[str | Table | Plot] = [
-        Table("comparison", caption, table, columns | ratios),
+        Table(
+            "accuracy",
+            "Accuracy on the photos that both runs have, and the figure in each run's own report.",
+            table,
+            names | accuracies | shared | own,
+        ),
+        Table(
+            "comparison",
+            "On the images that both classify correctly. A ratio under 1 means weaker than the first run; "
+            "intervals are 95%, paired by image.",
+            table,
+            names | paired | ratios | {"Weaker on": percent("smaller")},
+        ),
+        *(_images(right) if len(right) else []),
+    ]
+    # The terminal is narrow, so it names a network only where that tells rows apart.
+    telling = {h: text(name) for h, name in NAMES.items() if h in ("Run", "px") or table[name].nunique() > 1}
+    terminal = Table("", "", table, telling | accuracies | own | ratios)
+    answer = _answer(table, summary["runs"][0], differences)
+    sections = [Section("Image by image", blocks)]
+    return Report("Comparison", answer, sections, {"results": table.to_dict("records")}, terminal)
+
+
+def _images(pairs: pd.DataFrame) -> list[Plot | Table]:
+    columns = {"Run": text("run"), "Network": text("network_second"), "File": text("file")}
+    columns |= {"px": text("resolution"), "First MSE": distance("mse_first"), "MSE": distance("mse_second")}
+    return [
         Plot(
             "comparison",
             "A point for each image; below the line it became easier to fool. Failures are drawn at the "
@@ -107,27 +200,7 @@ def report(run: Run) -> Report:
             "images",
             "The images, those that weakened most first.",
             pairs.iloc[(pairs["mse_second"] / pairs["mse_first"]).to_numpy().argsort()],
-            {
-                "Run": text("run"),
-                "File": text("file"),
-                "px": text("resolution"),
-                "First MSE": distance("mse_first"),
-                "MSE": distance("mse_second"),
-            },
+            columns,
             folded=True,
         ),
     ]
-    if not run.summary["same_data"]:
-        blocks.insert(
-            0,
-            "The runs' data fingerprints differ. Images were matched by name: check that the names mean "
-            "the same photos.",
-        )
-    terminal = Table("", "", table, {"Run": text("run"), "px": text("resolution")} | ratios)
-    return Report(
-        "Comparison",
-        answer,
-        [Section("Image by image", blocks)],
-        {"results": table.to_dict("records")},
-        terminal,
-    )

@@ -13,7 +13,7 @@ from advdim.analysis.bootstrap import Resampling, columns
 from advdim.analysis.scaling import exponents
 from advdim.report import style
 from advdim.report.blocks import Plot, Section, Table
-from advdim.report.formats import distance_interval, interval, percent, text
+from advdim.report.formats import accuracy, distance_interval, interval, percent, text
 from advdim.report.untargeted import plot_series
 from advdim.study.run import Run
 
@@ -59,7 +59,7 @@ def series_of(run: Run) -> pd.DataFrame:
 
 
 def exponent_table(rows: pd.DataFrame) -> pd.DataFrame:
-    resampling = Resampling(rows["file"])
+    resampling, rows = Resampling(rows["file"]), curves.above_chance(rows)
     series = {name: rows[rows["regime"] == name] for name in TITLES}
     slopes = {
         name: exponents(one, resampling) for name, one in series.items() if one["dimension"].nunique() > 1
@@ -129,7 +129,9 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
     rows = series_of(run)
     table, slopes = curves.network_table(rows), exponent_table(rows)
     if not len(slopes):
-        return Section("Why does resolution matter?", ["The controls' jobs failed."]), slopes
+        return Section(
+            "Why does resolution matter?", ["The controls failed, or were at chance accuracy."]
+        ), slopes
     records, lowest = slopes.to_dict("records"), int(rows["resolution"].min())
     falls = any(row["control"] == "standard" and row["exponent_high"] < 0 for row in records)
     table = table.assign(
@@ -139,7 +141,7 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
         Plot(
             "controls",
             "MSE90 under each control, and its exponent with a 95% interval paired by image.",
-            partial(figure_of, table, slopes),
+            partial(figure_of, table[~table["at_chance"]], slopes),
         ),
         *(reading(row, lowest, falls) for row in records),
         "Each network was trained once. The intervals cover the choice of test images, and not that of the "
@@ -161,7 +163,7 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
             {
                 "Control": text("title"),
                 "px": text("resolution"),
-                "Accuracy": percent("accuracy"),
+                "Accuracy": accuracy(),
                 "Fooled": percent("success"),
                 "MSE90": distance_interval("mse90"),
             },

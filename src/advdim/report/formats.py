@@ -45,6 +45,11 @@ def percent(column: str) -> Cell:
     return fixed(column, ".1%")
 
 
+def accuracy(ending: str = "") -> Cell:
+    """With a mark on a network at chance. `ending` follows the names of both columns."""
+    return lambda row: percent(f"accuracy{ending}")(row) + " (chance)" * (row[f"at_chance{ending}"] is True)
+
+
 def distance(column: str) -> Cell:
     return lambda row: show(row[column])
 

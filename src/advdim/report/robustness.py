@@ -4,25 +4,26 @@ from functools import partial
 
 import pandas as pd
 
-from advdim.analysis import curves
+from advdim.analysis import chance, curves
 from advdim.analysis.scaling import scaling_table
 from advdim.analysis.targeted import pools
 from advdim.attacks.findings import loose
-from advdim.report import account, explanation, localization, targeted, untargeted
+from advdim.report import account, explanation, gate, localization, targeted, untargeted
 from advdim.report.blocks import Plot, Report, Section
 from advdim.report.checks import checks
 from advdim.report.pictures import gallery_figure
 from advdim.study.run import Run
+from advdim.study.verdict import sentence
 
 
 def report(run: Run) -> Report:
     summary, settings = run.summary, run.summary["settings"]
     title = "Robustness against resolution" + ", on synthetic images" * bool(settings.get("synthetic"))
     closing = [account.data(run), account.method(run)]
+    opening = gate.sections(summary.get("gate", {})) + account.failures(run)
+    verdict = f" {sentence(summary['gate'])}" if "gate" in summary else ""
     if "samples" not in run.tables:
-        return Report(
-            title, "No network was measured, because its jobs failed.", account.failures(run) + closing
-        )
+        return Report(title, f"No network was measured, because its jobs failed.{verdict}", opening + closing)
 
     rows, names = run.samples, summary["data"]["classes"]
     table, scaling = curves.network_table(rows), scaling_table(rows)
@@ -33,14 +34,14 @@ def report(run: Run) -> Report:
     table["most_robust"] = table.set_index(curves.NETWORK).index.isin(picks.set_index(curves.NETWORK).index)
     best, leaders = picks.merge(rows), picks.merge(table)
 
-    answer = untargeted.answer(leaders, scaling, settings["norm"], len(table) > len(leaders))
+    sound = leaders if leaders["at_chance"].all() else leaders[~leaders["at_chance"]]
+    answer = untargeted.answer(sound, scaling, settings["norm"], len(table) > len(leaders))
+    answer += _doubts(rows, table, names)
     if loose(summary["networks"]):
         answer += " The attack was a weak one here (see Checks), so far smaller changes may be enough."
-    if gate := summary.get("gate"):
-        answer += f" The release gate {'passed' if gate['passed'] else 'failed'}: {gate['reason']}."
+    answer += verdict
     results = {"results": table.to_dict("records"), "scaling": scaling.to_dict("records")}
-    sections = account.failures(run)
-    sections += untargeted.sections(
+    sections = opening + untargeted.sections(
         curves.untargeted(rows), curves.untargeted(best), table, scaling, settings["norm"]
     )
     if len(pools(rows)):
@@ -65,3 +66,19 @@ def report(run: Run) -> Report:
         )
     terminal = untargeted.main_table(table, settings["norm"], short=True)
     return Report(title, answer, [*sections, checks(run), *closing], results, terminal)
+
+
+def _doubts(rows: pd.DataFrame, table: pd.DataFrame, names: list[str]) -> str:
+    """Sentences on networks that may be hard to fool only because they do not read their images."""
+    guessing = table[table["at_chance"]]
+    if len(guessing):
+        where = " and ".join(map(str, guessing["resolution"].unique()))
+        which = (
+            "The model is"
+            if table["resolution"].is_unique
+            else f"Of {len(table)} networks, {len(guessing)} ended"
+        )
+        return f" {which} at chance accuracy at {where} px: MSE90 means nothing there, and is in no exponent."
+    if table["images"].max() >= chance.LEAST_IMAGES and rows["prediction"].nunique() == 1:
+        return f" The model says one class, {names[rows['prediction'].iloc[0]]!r}, for every photo."
+    return ""

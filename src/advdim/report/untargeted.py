@@ -121,7 +121,7 @@ def scaling_figure(table: pd.DataFrame) -> Figure:
 def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
     star = table["most_robust"].any() and not table["most_robust"].all()
     mse90 = distance_interval("mse90")
-    columns: dict[str, Cell] = network_columns(table) | {"Accuracy": percent("accuracy")}
+    columns: dict[str, Cell] = network_columns(table) | {"Accuracy": formats.accuracy()}
     columns |= {} if short else {"Attacked": text("attacked")}
     columns |= {"Fooled": percent("success")}
     columns |= {
@@ -140,13 +140,15 @@ def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
         f" {formats.BEST} marks the most robust network at each resolution, chosen on validation images."
         * bool(star)
     )
+    if table["at_chance"].any():
+        caption += " A network at chance does not read its images, so its MSE90 is no sign of robustness."
     return Table("robustness", caption, table, columns)
 
 
 def grid_table(table: pd.DataFrame) -> Table:
     """A row for each network and a pair of columns for each resolution, as the paper lays it out."""
     wide = table.pivot_table(
-        ["accuracy", "mse90", "most_robust"],
+        ["accuracy", "at_chance", "mse90", "most_robust"],
         ["model", "regime"],
         "resolution",
         sort=False,
@@ -163,7 +165,7 @@ def grid_table(table: pd.DataFrame) -> Table:
         )
 
     for r in sorted(table["resolution"].unique()):
-        columns |= {f"SAcc {r}": percent(f"accuracy_{r}"), f"MSE90 {r}": marked(r)}
+        columns |= {f"SAcc {r}": formats.accuracy(f"_{r}"), f"MSE90 {r}": marked(r)}
     caption = (
         f"Accuracy and MSE90 by resolution. {formats.BEST} marks the most robust network, chosen on "
         "validation images."
@@ -222,7 +224,7 @@ def sections(
                 "scaling",
                 "MSE90, and the same distance as an L2 radius. Bars, where drawn, are exact 95% intervals; "
                 "an upper end needs 36 attacked images.",
-                lambda: scaling_figure(table),
+                lambda: scaling_figure(table[~table["at_chance"]]),
             ),
             Table("scaling", caption, scaling, exponents | {"Exponent": interval("exponent", ".2f")}),
         ]

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +15,8 @@ from advdim.data.ladder import Ladder, build_ladder, fit_ladder
 from advdim.data.listing import list_study_images
 from advdim.data.saving import save_exactly
 from advdim.progress import bar
-from advdim.study.run import FORMAT_VERSION, claimed, default_folder, plain, replace_outputs
+from advdim.study.folder import claimed, folder_for
+from advdim.study.run import FORMAT_VERSION, plain, replace_outputs
 from advdim.study.settings import Selecting, validated
 
 
@@ -51,10 +51,11 @@ def describe(source: str, ladder: Ladder) -> dict[str, Any]:
 def export_dataset(images: str | Path, **options: Any) -> dict[str, Any]:
     """Write OUT/RESOLUTION/SPLIT/CLASS/*.png, with `split.csv` and `dataset.json`. Returns the last."""
     settings = validated(Selecting, {"images": images} | options)
-    folder = Path(settings.out or default_folder("dataset", settings.images))
+    out = folder_for("dataset", settings.out, settings.images)
     collection, resolutions = selected(settings, settings.resolutions)
-    with claimed(folder, "dataset") as work:
-        ladder = build_ladder(collection, resolutions, work, fit=settings.fit, seed=settings.seed)
+    with claimed(out, "dataset", (photo.path for photo in collection.photos)) as claim:
+        folder = claim.draft
+        ladder = build_ladder(collection, resolutions, claim.scratch, fit=settings.fit, seed=settings.seed)
         photos = ladder.collection.photos
         written = [folder / str(r) / _place(photo) for photo in photos for r in resolutions]
 
@@ -74,10 +75,10 @@ def export_dataset(images: str | Path, **options: Any) -> dict[str, Any]:
                 map(storage.as_csv_text, (_place(p), p.label or "", p.split or "", p.name)) for p in photos
             ]
             csv.writer(file).writerows([("file", "label", "split", "original"), *rows])
-        about = {"format_version": FORMAT_VERSION, "folder": str(folder), "settings": settings.model_dump()}
+        about = {"format_version": FORMAT_VERSION, "folder": str(out), "settings": settings.model_dump()}
         about |= {"resize": "bilinear, antialiased, rounded to 8 bits"} | describe(settings.images, ladder)
         storage.write_text(folder / "dataset.json", json.dumps(plain(about), indent=2, ensure_ascii=False))
-        shutil.rmtree(work)
+        claim.commit()
     return about
 
 

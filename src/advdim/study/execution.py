@@ -2,14 +2,18 @@
 
 import errno
 import heapq
+import logging
+import time
 from collections.abc import Sequence
+from datetime import timedelta
 from graphlib import TopologicalSorter
 from typing import Any, Protocol
 
 from advdim.errors import InputError, first_line
-from advdim.progress import bar, say
+from advdim.progress import bar, log_line, say
 from advdim.study.jobs import Job, in_order
 
+logger = logging.getLogger(__name__)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
 
@@ -53,15 +57,22 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
     A failure stops only the jobs that need its result. A full disk stops them all, and so does bad input
     if `strict`. Only this process marks a job as done, so a worker's second try adds nothing twice.
     """
-    waiting = [job for job in in_order(jobs) if not job.done]
+    every = in_order(jobs)
+    waiting = [job for job in every if not job.done]
+    logger.info("%d jobs to run, and %d whose results are reused", len(waiting), len(every) - len(waiting))
     places = {job.key: place for place, job in enumerate(waiting)}
-    order = TopologicalSorter({job.key: [need.key for need in job.needs if not need.done] for job in waiting})
+    order = TopologicalSorter(
+        {job.key: [need.key for need in job.needs if need.key in places] for job in waiting}
+    )
     order.prepare()
     pool, running, reasons = pool or InProcess(), 0, dict[str, str]()
     pool.load(waiting)
-    with bar("All jobs", sum(job.weight for job in waiting)) as advance:
+    total, finished, start = sum(job.weight for job in waiting), list[float](), time.monotonic()
+    with bar("All jobs", total) as advance:
         while True:
-            for place in sorted(places[key] for key in order.get_ready() if key in places):
+            for place in sorted(places[key] for key in order.get_ready()):
+                logger.info("Queued: %s, in %s", waiting[place].name, waiting[place].folder)
+                waiting[place].reset()
                 pool.start(place)
                 running += 1
             if not running:
@@ -71,11 +82,19 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
             if not isinstance(outcome, Exception):
                 job.mark_done(outcome)
                 order.done(job.key)
+                finished.append(job.weight)
+                left = (time.monotonic() - start) * max(0.0, total / (sum(finished) or 1) - 1)
+                log_line(
+                    f"Done {len(finished)} of {len(waiting)}: {job.name}, in {outcome['seconds']:.0f} s. "
+                    f"About {timedelta(seconds=round(left))} left."
+                )
             elif getattr(outcome, "errno", None) in NO_ROOM or (strict and isinstance(outcome, InputError)):
                 raise outcome
             else:
                 reasons[job.key] = f"{type(outcome).__name__}: {first_line(outcome)}"
                 say(f"Failed: {job.name}. {reasons[job.key]}")
+                logger.debug("The traceback of %s", job.name, exc_info=outcome)
+                total -= job.weight
             advance(job.weight)
     return {
         job.name: reasons.get(job.key) or f"needs {next(need for need in job.needs if not need.done).name}"

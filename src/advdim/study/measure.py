@@ -1,22 +1,22 @@
 """`advdim measure`: attack a user's model at each resolution."""
 
-import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from advdim import devices
-from advdim.analysis.curves import network_table
 from advdim.attacks.attacker import Method
 from advdim.attacks.findings import loose
 from advdim.errors import InputError
 from advdim.models.loading import load_function
-from advdim.study import attacking, denoising, results
+from advdim.study import attacking, denoising, gate, results
 from advdim.study.execution import Pool, execute
-from advdim.study.jobs import Lazy
-from advdim.study.run import Run, write_run
+from advdim.study.jobs import Job, Lazy, forget_results
+from advdim.study.run import Run, plain, write_run
 from advdim.study.settings import METHODS, MeasureSettings
 from advdim.study.target import Target
 from advdim.training.examples import Examples
@@ -32,6 +32,7 @@ def measure_into(
     oracle: Callable[..., Any] | None,
     method: Method | None,
     pool: Pool,
+    baseline: Run | None,
 ) -> Run:
     summary: dict[str, Any] = {"settings": settings.model_dump(), "device": devices.describe(target.device)}
     if settings.defense == "jpeg":
@@ -43,11 +44,12 @@ def measure_into(
     oracle = oracle or (_function(settings.oracle) if settings.oracle else None)
     if not method and settings.method not in METHODS:
         method = _function(settings.method)
-    # A function can depend on anything, so its results are never reused.
-    variant = uuid.uuid4().hex if oracle or callable(method) else None
+    functions = bool(oracle) or callable(method)
+    if functions or not target.source:  # a user's code can depend on anything
+        forget_results(work)
     targets = attacking.choose_targets(settings.targets, len(target.class_names), settings.seed)
     recipe, bench = attacking.recipe_of(settings, method), attacking.Workbench()
-    subjects = [target.subject(r, settings.defense or "standard") for r in target.resolutions]
+    subjects = [target.subject(r, settings.defense) for r in target.resolutions]
     if settings.step == "tune" and not target.spare:
         raise InputError("Tuning PGD's step needs photos besides those attacked.")
     plans, tunings = [], []
@@ -57,7 +59,7 @@ def measure_into(
             if settings.step == "tune"
             else None
         )
-        common: dict[str, Any] = {"save": settings.save_examples, "variant": variant}
+        common: dict[str, Any] = {"save": settings.save_examples, "variant": functions}
         jobs = attacking.attack_jobs(
             bench,
             work,
@@ -76,10 +78,23 @@ def measure_into(
         plans.append(jobs)
         tunings.append(tuning)
     every = [job for jobs in plans for job in jobs]
-    failures = execute([*filter(None, tunings), *every], pool, strict=True)
+    default_plans = plans
+    if settings.gates_robustness and not gate.is_default_attack(summary["settings"]):
+        default = attacking.recipe_of(
+            settings.model_copy(update=gate.DEFAULT_ATTACK | {"compare_pgd": False})
+        )
+        default_plans = [
+            attacking.attack_jobs(bench, work, subject, target.photos, default, purpose="Gate")
+            for subject in subjects
+        ]
+    # Each resolution's jobs stay together, so that its network is made ready once.
+    ordered = [job for own, others in zip(plans, default_plans, strict=True) for job in (*own, *others)]
+    failures = execute([*filter(None, tunings), *ordered], pool, strict=True)
 
     rows = results.stacked([results.gather(jobs) for jobs in plans])
     rows = results.publish_examples(folder, subjects, every, rows)
+    if default_plans is not plans and not failures:
+        rows = _with_default(rows, [job for jobs in default_plans for job in jobs])
     skipped = {name: why for job in every if job.done for name, why in job.notes["skipped"].items()}
     networks = [
         attacking.diagnostics(subject, jobs)
@@ -92,38 +107,32 @@ def measure_into(
         "networks": networks,
         "failures": failures,
     }
-    if settings.fail_under:
-        summary["gate"] = _gate(
-            rows, settings.fail_under, bool(failures), settings.method == "auto" and loose(networks)
-        )
-    gallery = results.stacked([results.gather(jobs, "gallery") for jobs in plans])
-    return write_run(folder, "measure", summary, {"samples": rows, "gallery": gallery})
+    tables = {
+        "samples": rows,
+        "gallery": results.stacked([results.gather(jobs, "gallery") for jobs in plans]),
+        "photos": pd.DataFrame({"file": photo.name, "digest": photo.digest} for photo in target.photos),
+    }
+    run = write_run(folder, "measure", summary, tables)
+    if not settings.gated:
+        return run
+    blind = loose(map(attacking.diagnostics, subjects, default_plans))
+    return replace(
+        run, summary=run.summary | {"gate": plain(gate.judge(run, settings, baseline, loose=blind))}
+    )
+
+
+def _with_default(rows: pd.DataFrame, jobs: list[Job]) -> pd.DataFrame:
+    """Add the MSE that the default attack found, which is what a gate judges."""
+    keys = ["file", "resolution"]
+    found = results.gather(jobs).drop_duplicates(keys).set_index(keys)["mse"]
+    default = pd.Series(found.reindex(pd.MultiIndex.from_frame(rows[keys])).to_numpy(), rows.index)
+    return rows.assign(mse_default=default.where(rows["target"].isna()))
 
 
 def _function(name: str) -> Callable[..., Any]:
     loaded = Lazy(lambda: load_function(name))
     assert loaded.value  # a mistake in the file shows before any job
     return lambda *arguments, **options: loaded.value(*arguments, **options)
-
-
-def _gate(rows: Any, least: float, incomplete: bool, blind: bool) -> dict[str, Any]:
-    """An attack that fails proves nothing, so only a measured MSE90 can pass."""
-    verdict = {"fail_under": least, "passed": False}
-    if incomplete:
-        return verdict | {"reason": "some jobs failed"}
-    for row in network_table(rows).to_dict("records"):
-        where = f"at {row['resolution']} px"
-        if not np.isfinite(row["mse90"]):
-            return verdict | {
-                "reason": f"MSE90 could not be measured {where}, which is no proof of robustness"
-            }
-        if row["mse90"] < least:
-            return verdict | {"reason": f"MSE90 is {row['mse90']:.2e} {where}, under {least:.2e}"}
-    if blind:
-        return verdict | {
-            "reason": "the model gives no gradient, so only a black-box method that you choose can pass it"
-        }
-    return verdict | {"passed": True, "reason": f"MSE90 is at least {least:.2e} at every resolution"}
 
 
 def _denoiser(work: Path, settings: MeasureSettings, target: Target) -> tuple[Path, dict[str, Any]]:

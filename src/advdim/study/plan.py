@@ -120,7 +120,7 @@ class Plan:
                 seed=settings.seed,
                 progress_file=folder / PROGRESS,
             )
-            save_checkpoint(folder / NETWORK, model, backbone)
+            save_checkpoint(folder / NETWORK, model, backbone, regime=regime)
             dimension = 3 * resolution**2
             return notes | ({"reach_mse": recipe.radius(dimension) ** 2 / dimension} if recipe else {})
 

@@ -1,12 +1,9 @@
-"""The run folder: claiming it, writing it, and opening it again with no model at hand."""
+"""A run on disk: writing its summary and rows, and opening them again with no model at hand."""
 
 import html
 import json
 import math
 import platform
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -14,14 +11,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from advdim import storage
 from advdim.errors import InputError, first_line
+from advdim.study.jobs import REVISIONS
 
 FORMAT_VERSION = 1
 MARKER, WORK = ".advdim", "work"
-IGNORED = (".ds_store", "thumbs.db", "desktop.ini")
+SUMMARY, REPORT = "summary.json", "report.html"
+
+
+class NewerFormatError(InputError):
+    pass
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,12 +37,12 @@ class Run:
 
     @property
     def report(self) -> Path:
-        return self.folder / "report.html"
+        return self.folder / REPORT
 
     @property
     def ok(self) -> bool:
-        """False if a job or the release gate failed."""
-        return not self.summary.get("failures") and self.summary.get("gate", {}).get("passed", True)
+        """False if a job failed, or if a release gate was set and has not passed."""
+        return not self.summary.get("failures") and bool(self.summary.get("gate", {}).get("passed", True))
 
     def __repr__(self) -> str:
         return f"{self.summary.get('answer', '')} Report: {self.report}"
@@ -53,57 +54,10 @@ class Run:
         return f"<p>{html.escape(repr(self))}</p>{results}"
 
 
-def default_folder(kind: str, *names: str) -> Path:
-    parts = [re.sub(r"[^\w.]+", "-", Path(name).name).strip("-.")[:60] for name in names]
-    return Path("runs") / "-".join([kind, *filter(None, parts)])
-
-
-def check_free(folder: Path, kind: str) -> None:
-    """Refuse a folder that holds anything but a run of this kind."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Choose a folder with --out.")
-    if (folder / "summary.json").exists() and (folder / MARKER).exists():
-        _summary(folder)
-    kinds = [path.stem for path in (folder / MARKER).glob("*.kind")]
-    if kinds and kind not in kinds:
-        raise InputError(f"{folder} holds a {kinds[0]} run. Choose another folder with --out.")
-    if not kinds and any(p.name.lower() not in (*IGNORED, MARKER) for p in folder.glob("*")):
-        raise InputError(
-            f"{folder} holds other files, which are never overwritten. Choose another folder with --out."
-        )
-
-
-@contextmanager
-def claimed(folder: Path, kind: str, *, finished: bool = False) -> Iterator[Path]:
-    """Hold `folder` against other processes. Yields the folder for work in progress.
-
-    `finished` vouches that it opened as a run, though a copy may have lost its hidden files.
-    """
-    if not finished:
-        check_free(folder, kind)
-    (folder / MARKER).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / MARKER / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(f"Another advdim process is using {folder}.") from error
-    try:
-        (folder / MARKER / f"{kind}.kind").touch()
-        for scrap in list(folder.rglob(f"{storage.PARTIAL}*")):
-            scrap.unlink()
-        yield folder / WORK
-    finally:
-        lock.release()
-
-
-def replace_outputs(folder: Path, group: str, written: list[Path]) -> None:
-    """Remove the files that an earlier run wrote as `group` and this one did not. Users' files stay."""
-    listing = folder / MARKER / f"{group}.json"
-    names = sorted(path.relative_to(folder).as_posix() for path in written)
-    for name in set(json.loads(listing.read_text()) if listing.exists() else ()) - set(names):
-        if (folder / name).resolve().is_relative_to(folder.resolve()):
-            (folder / name).unlink(missing_ok=True)
-    storage.write_text(listing, json.dumps(names))
+def replace_outputs(draft: Path, group: str, written: list[Path]) -> None:
+    """List `written` as the files of `group`. When the draft is published, the group's earlier files go."""
+    names = sorted(path.relative_to(draft).as_posix() for path in written)
+    storage.write_text(draft / MARKER / f"{group}.json", json.dumps(names))
 
 
 def plain(value: Any) -> Any:
@@ -121,47 +75,56 @@ def write_rows(path: Path, rows: pd.DataFrame) -> None:
         rows.to_parquet(scratch, index=False)
 
 
-def write_summary(run: Run) -> None:
-    text = json.dumps(plain(run.summary), indent=2, ensure_ascii=False, allow_nan=False)
-    storage.write_text(run.folder / "summary.json", text + "\n")
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    text = json.dumps(plain(summary), indent=2, ensure_ascii=False, allow_nan=False)
+    storage.write_text(folder / SUMMARY, text + "\n")
 
 
 def write_run(folder: Path, kind: str, summary: dict[str, Any], tables: dict[str, pd.DataFrame]) -> Run:
     packages = ("advdim", "torch", "torchvision", "timm", "numpy", "pillow")
     versions = {name: version(name) for name in packages} | {"python": platform.python_version()}
+    versions["attack"] = str(REVISIONS["attack"])
     tables = {name: rows for name, rows in tables.items() if len(rows)}
-    # The summary goes first and returns last, so that no kill can pair it with another run's rows.
-    (folder / "summary.json").unlink(missing_ok=True)
     for name, rows in tables.items():
         write_rows(folder / f"{name}.parquet", rows)
     replace_outputs(folder, "rows", [folder / f"{name}.parquet" for name in tables])
     head = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions, "tables": list(tables)}
     run = Run(folder, plain(head | summary), tables)
-    write_summary(run)
+    write_summary(folder, run.summary)
     return run
 
 
-def _summary(folder: Path) -> dict[str, Any]:
-    path = folder / "summary.json"
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / SUMMARY
     if not path.is_file():
-        raise InputError(f"{folder} is not a finished run: it has no summary.json.")
+        raise InputError(f"{folder} is not a finished run: it has no {SUMMARY}.")
     try:
         summary = json.loads(path.read_text(encoding="utf-8"))
         newer = summary["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not the summary of a run: {first_line(error)}") from error
     if newer:
-        raise InputError(
+        raise NewerFormatError(
             f"{folder} has format version {summary['format_version']}, from a newer advdim. This one reads "
             f"up to {FORMAT_VERSION}: upgrade it."
         )
     return summary
 
 
+def check_format(folder: Path) -> None:
+    """Refuse to write over a newer advdim's run. A summary that is missing or damaged may be replaced."""
+    try:
+        read_summary(folder)
+    except NewerFormatError:
+        raise
+    except InputError:
+        return
+
+
 def open_run(folder: str | Path) -> Run:
     """A finished run, with its summary and its rows."""
-    folder = Path(folder)
-    summary = _summary(folder)
+    folder = Path(folder).expanduser()
+    summary = read_summary(folder)
     try:
         return Run(
             folder, summary, {name: pd.read_parquet(folder / f"{name}.parquet") for name in summary["tables"]}

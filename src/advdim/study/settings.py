@@ -153,7 +153,18 @@ class MeasureSettings(OfModel, Scalable):
     jpeg_quality: Quality = 75
     denoiser: Denoiser = Denoiser()
     fail_under: Positive | None = None
+    min_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
+    baseline: Annotated[str, Field(min_length=1)] | None = None  # a run folder
+    allow_black_box: bool = False
     oracle: str | None = None
+
+    @property
+    def gates_robustness(self) -> bool:
+        return bool(self.fail_under or self.baseline)
+
+    @property
+    def gated(self) -> bool:
+        return self.gates_robustness or self.min_accuracy is not None
 
 
 class SubspaceSettings(OfModel):

@@ -1,6 +1,5 @@
 """`advdim study`: build the ladder, run the plan, and write the run."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from advdim.errors import InputError
 from advdim.models.backbones import checked_backbone
 from advdim.models.denoiser import load_denoiser
 from advdim.study import attacking, controls, denoising, localizing, results
+from advdim.study.checkpoints import NETWORKS, checkpoint_name
 from advdim.study.dataset import describe, selected
 from advdim.study.execution import Pool, execute
 from advdim.study.jobs import Job, in_order
@@ -99,17 +99,17 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     files = []
     for network in finished:
         subject = network.subject
-        name = re.sub(r"[^\w.-]+", "_", f"{subject.model}-{subject.regime}-{subject.resolution}.safetensors")
-        files.append(results.publish(network.training.folder / NETWORK, folder / "networks" / name))
-        about = {"checkpoint": f"networks/{name}", "training": network.training.notes}
+        name = f"{NETWORKS}/{checkpoint_name(subject.model, subject.regime, subject.resolution)}"
+        files.append(results.publish(network.training.folder / NETWORK, folder / name))
+        about = {"checkpoint": name, "training": network.training.notes}
         about |= {"pgd_step": network.tuning.notes["step"]} if network.tuning else {}
         summary["networks"].append(attacking.diagnostics(subject, own_jobs(network)) | about)
     if "denoise" in settings.regimes and plan.denoiser.done:
         files.append(
-            results.publish(plan.denoiser.folder / denoising.FILE, folder / "networks" / denoising.FILE)
+            results.publish(plan.denoiser.folder / denoising.FILE, folder / NETWORKS / denoising.FILE)
         )
         summary["denoiser"] = plan.denoiser.notes
-    replace_outputs(folder, "networks", files)
+    replace_outputs(folder, NETWORKS, files)
 
     tables = {
         "samples": samples,
@@ -128,7 +128,8 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
 
 def split_table(ladder: Ladder) -> pd.DataFrame:
     return pd.DataFrame(
-        {"file": p.name, "label": p.label, "split": p.split} for p in ladder.collection.photos
+        {"file": p.name, "label": p.label, "split": p.split, "digest": p.digest}
+        for p in ladder.collection.photos
     )
 
 

@@ -232,7 +232,9 @@ def subspace_into(
                 }
                 parts.append(rows.assign(**about).merge(geometry, on="file"))
                 skipped |= {name: why for job in attacks for name, why in job.notes["skipped"].items()}
-        networks.append(attacking.diagnostics(rung.subject, [job for _, attacks, _ in plan for job in attacks]))
+        networks.append(
+            attacking.diagnostics(rung.subject, [job for _, attacks, _ in plan for job in attacks])
+        )
     saved = [
         results.publish(job.folder / "universal.npy", folder / f"universal-{r}.npy")
         for r, job in universal.items()

@@ -1,15 +1,16 @@
 """A user's own model and photos, made ready for `measure` and `subspace`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import bdtrc
 
 from advdim import devices, storage
+from advdim.analysis import chance
 from advdim.attacks.api import chunk_size
 from advdim.attacks.attacker import Attacker
 from advdim.data.class_names import imagenet, map_classes
@@ -21,10 +22,15 @@ from advdim.models.contract import Classifier, Model, in_float32
 from advdim.models.defenses import defend
 from advdim.models.loading import as_classifier, load_model
 from advdim.study.attacking import Subject
+from advdim.study.checkpoints import SUFFIX, regime_in_name, with_study_split
 from advdim.study.jobs import Lazy
+from advdim.study.reuse import fingerprint as fingerprint
+from advdim.study.reuse import source_key
 from advdim.study.settings import OfModel
 
-CHECKED = 48  # images on which accuracy is checked before any attack
+# Accuracy is checked before any attack on this many photos, and on more while it looks like chance: a small
+# class may be missing from the first ones.
+CHECKED, MOST_CHECKED = 48, 480
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class Target:
     outputs: dict[str, int]
     mapping_rule: str | None
     class_names: list[str]
+    source: str | None  # see reuse.source_key; None also for a model given as an object
+    regime: str  # in which a study trained it
+    sampled: int  # the photos meant for attack, readable or not
+    listed_share: float  # of the source's entries, those that named a photo with its class
     diagnosed: Lazy[dict[tuple[Classifier, int], Attacker]] = field(default_factory=lambda: Lazy(dict))
 
     @property
@@ -55,8 +65,9 @@ class Target:
             pixels = np.tensordot([0.299, 0.587, 0.114], pixels, (0, 1))[:, None].round().astype(np.uint8)
         return pixels, skipped
 
-    def subject(self, resolution: int, regime: str = "standard") -> Subject:
-        network = fingerprint(self.attacker(resolution))
+    def subject(self, resolution: int, defense: str | None = None) -> Subject:
+        network = self.source, fingerprint(self.attacker(resolution))
+        regime = "+".join(r for r in (self.regime, defense) if r and r != "standard") or "standard"
         return Subject(
             self.settings.model,
             regime,
@@ -94,6 +105,8 @@ class Target:
             "source": self.settings.images,
             "fingerprint": self.collection.fingerprint,
             "images": len(used),
+            "unreadable": self.sampled - len(used),
+            "read_share": self.listed_share * len(used) / self.sampled,
             "split": self.split,
             "labelled": bool(self.outputs),
             "classes": self.class_names,
@@ -105,25 +118,20 @@ class Target:
         }
 
 
-def fingerprint(attacker: Attacker) -> str:
-    """Of the weights, and of the outputs: those also reveal a change in the model's code."""
-    model, probe = attacker.model, attacker.probe
-    with attacker.holding(0), devices.true_float32():
-        outputs = [attacker.reference(image) for image in (probe, torch.rand_like(probe))]
-    state = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
-    tensors = [
-        t.detach().cpu().contiguous().flatten() for t in (*state, *outputs) if isinstance(t, torch.Tensor)
-    ]
-    return storage.key_of(
-        [storage.digest_of_bytes(t.view(torch.uint8).numpy().tobytes()) for t in tensors],
-        attacker.diagnosis.findings,
-    )
-
-
 def prepare(settings: OfModel, model: Model | None, *, spare: int = 0) -> Target:
     """`spare` asks for that many other photos; without enough, up to half of all are set aside."""
     everything, device = list_images(settings.images), devices.resolve(settings.device)
+    checkpoint = (
+        Path(settings.model).expanduser() if model is None and settings.model.endswith(SUFFIX) else None
+    )
+    studied = checkpoint and with_study_split(everything, checkpoint)
+    everything = studied or everything
     splits = {photo.split for photo in everything.photos} - {None}
+    if studied and not settings.split and "test" not in splits:
+        raise InputError(
+            f"The study trained or chose {settings.model} on all of these photos. Give it others, or pass "
+            "--split all."
+        )
     split = settings.split or next((name for name in ("test", "validation") if name in splits), None)
     if split not in (None, "all", *splits):
         raise InputError(f"{settings.images} has no {split} split.")
@@ -150,9 +158,28 @@ def prepare(settings: OfModel, model: Model | None, *, spare: int = 0) -> Target
 
     loaded = Lazy(load)
     classifier = loaded.value
-    native = classifier.resolution or min(224, sorted(photo.side for photo in photos)[len(photos) // 2])
+    own = classifier.resolution if isinstance(classifier.resolution, int) else None
+    native = own or min(224, sorted(photo.side for photo in photos)[len(photos) // 2])
     resolutions = settings.resolutions or [native]
-    target = Target(settings, loaded, device, collection, photos, others, split, resolutions, {}, None, [])
+    regime = checkpoint and (classifier.regime or regime_in_name(checkpoint))
+    target = Target(
+        settings,
+        loaded,
+        device,
+        collection,
+        photos,
+        others,
+        split,
+        resolutions,
+        outputs={},
+        mapping_rule=None,
+        class_names=[],
+        source=source_key(settings.model) if model is None else None,
+        regime=regime or "standard",
+        sampled=count,
+        # What a source with splits left out may belong to any of them.
+        listed_share=1.0 if splits else len(inside) / (len(inside) + len(everything.skipped)),
+    )
 
     classes = target.attacker(resolutions[-1]).diagnosis.classes
     names = _given_names(settings.classes) or classifier.classes
@@ -179,37 +206,54 @@ def _given_names(classes: list[str] | None) -> list[str] | None:
     return classes
 
 
-def _outcomes(target: Target, resolution: int) -> list[bool]:
-    """Whether the model is right on each of the first photos."""
-    photos, size = target.photos[:CHECKED], chunk_size(3 * resolution**2, target.device)
-    attacker, outcomes = target.attacker(resolution), []
-    for start in range(0, len(photos), size):
-        pixels, skipped = target.read(photos[start : start + size], resolution)
-        labels = [
-            target.outputs[p.label or ""] for p in photos[start : start + size] if p.name not in skipped
-        ]
-        if labels:
-            logits = attacker.logits(torch.from_numpy(pixels).to(target.device) / 255)
-            outcomes += (logits.argmax(1).cpu().numpy() == labels).tolist()
-    return outcomes
+def _predictions(target: Target, resolution: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The labels, if any, and the predictions so far, after each `CHECKED` photos."""
+    attacker, size = target.attacker(resolution), chunk_size(3 * resolution**2, target.device)
+    labels, predictions = list[int](), list[int]()
+    for start in range(0, min(len(target.photos), MOST_CHECKED), CHECKED):
+        photos = target.photos[start : start + CHECKED]
+        pixels, skipped = target.read(photos, resolution)
+        if len(pixels):
+            labels += [target.outputs[p.label] for p in photos if p.label and p.name not in skipped]
+            for batch in torch.from_numpy(pixels).split(size):
+                predictions += attacker.logits(batch.to(target.device) / 255).argmax(1).tolist()
+            yield labels, predictions
+
+
+def _always(target: Target, predictions: list[int]) -> str | None:
+    """The one class that the model says, if it says hardly any other."""
+    uniform = chance.largest_share(predictions) > chance.ONE_CLASS
+    return target.class_names[mode(predictions)] if uniform else None
 
 
 def _refuse_chance(target: Target) -> None:
     """A model may well fail at one resolution. Failing at all of them points to a mistake in the setup."""
-    best, chance = 0.0, 1 / len(target.class_names)
+    outputs, labels, predictions = len(target.class_names), list[int](), list[int]()
     for resolution in reversed(target.resolutions):
-        outcomes = _outcomes(target, resolution)
-        right = sum(outcomes)
-        best = max(best, right / max(1, len(outcomes)))
-        unlikely = (
-            right > 2
-            and right > 2 * chance * len(outcomes)
-            and bdtrc(right - 1, len(outcomes), chance) < 1e-3
+        for labels, predictions in _predictions(target, resolution):
+            if len(labels) < chance.LEAST_IMAGES or not chance.near_chance(labels, predictions, outputs):
+                return
+    if labels:
+        always = _always(target, predictions)
+        raise InputError(
+            f"Accuracy is {np.equal(labels, predictions).mean():.0%}, near chance "
+            f"({chance.chance_level(labels, predictions, outputs):.1%})"
+            + f": the model says one class, {always!r}, whatever the photo"
+            * bool(always)
+            + ". Likely causes: normalization (the model must take pixels in [0,1]) or class order (taken "
+            f"from {target.mapping_rule}; see --classes). Pass --allow-chance to go on."
         )
-        if len(outcomes) < 10 or unlikely or best > chance + 0.15 * (1 - chance):
-            return
-    raise InputError(
-        f"Accuracy is {best:.0%}, near chance ({chance:.1%}). Likely causes: normalization (the model must "
-        f"take pixels in [0,1]) or class order (taken from {target.mapping_rule}; see --classes). Pass "
-        "--allow-chance to go on."
-    )
+
+
+def refuse_one_class(target: Target) -> None:
+    """Before a gate, on photos with no labels: it could not tell such a model from one that has collapsed."""
+    always = None
+    for resolution in target.resolutions:
+        for _, predictions in _predictions(target, resolution):
+            if len(predictions) < chance.LEAST_IMAGES or not (always := _always(target, predictions)):
+                return
+    if always:
+        raise InputError(
+            f"The model says one class, {always!r}, whatever the photo, so no gate can judge it. Check its "
+            "normalization (it must take pixels in [0,1]), or give it photos of several classes."
+        )

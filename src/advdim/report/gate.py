@@ -1,0 +1,23 @@
+"""The section that lists the conditions of a release gate."""
+
+from typing import Any
+
+import pandas as pd
+
+from advdim.report.blocks import Section, Table
+from advdim.report.formats import fixed, text
+from advdim.study.verdict import TABLE, TITLE
+
+
+def sections(gate: dict[str, Any]) -> list[Section]:
+    if not gate.get("conditions"):
+        return []
+    columns = {
+        "Condition": text("name"),
+        "Verdict": lambda row: "met" if row["passed"] else "NOT MET",
+        "Value": fixed("value"),
+        "Limit": fixed("limit"),
+        "Finding": text("reason"),
+    }
+    caption = "Every condition must be met. One that cannot be judged is not."
+    return [Section(TITLE, [Table(TABLE, caption, pd.DataFrame(gate["conditions"]), columns)])]

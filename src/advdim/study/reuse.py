@@ -1,0 +1,48 @@
+"""When the rows of an earlier run may stand for a model: only if it is provably the same."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from advdim import devices, storage
+from advdim.attacks.attacker import Attacker
+
+HUBS = ("timm", "torchvision", "hf")
+FILES = (".pt2", ".onnx", ".safetensors")
+
+
+def source_key(name: str) -> str | None:
+    """What fixes the computation of the model `name`, besides its weights.
+
+    None for a user's code. It may read any file or variable, and an edit may show on no image that we try.
+    """
+    hub, _, rest = name.partition(":")
+    path = Path(name).expanduser()
+    if hub.lower() in HUBS:
+        files = sorted(Path(rest).glob("*.json")) if hub.lower() == "hf" else []
+    elif path.suffix.lower() in FILES:
+        # ONNX may keep its weights beside the graph, as NAME.onnx.data or NAME.data.
+        beside = sorted(p for p in path.parent.glob("*data") if p.name.startswith(path.stem) and p.is_file())
+        files = [path, *beside]
+    else:
+        return None
+    libraries = [version(library) for library in ("torch", "torchvision", "timm")]
+    return storage.key_of(name, libraries, [storage.digest_of(file) for file in files])
+
+
+def fingerprint(attacker: Attacker) -> str:
+    """Of a model's weights, of the constants of its preprocessing, and of its outputs on two images."""
+    model, probe = attacker.model, attacker.probe
+    with attacker.holding(0), devices.true_float32():
+        outputs = [attacker.reference(image) for image in (probe, torch.rand_like(probe))]
+    state = [*model.state_dict().values(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    tensors = [
+        (t.dequantize() if t.is_quantized else t).detach().cpu().contiguous().flatten()
+        for t in (*state, *outputs)
+        if isinstance(t, torch.Tensor)
+    ]
+    return storage.key_of(
+        [storage.digest_of_bytes(t.view(torch.uint8).numpy().tobytes()) for t in tensors],
+        attacker.diagnosis.findings,
+    )
