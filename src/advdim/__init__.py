@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from advdim.analysis.localization import localize as localize
     from advdim.attacks import subspaces as subspaces
     from advdim.attacks.api import attack as attack
-    from advdim.data.loading import load_images as load_images
+    from advdim.loading import load_images as load_images
     from advdim.models.loading import load_model as load_model
 
 # Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
@@ -22,7 +22,7 @@ _NAMES = {
     "Square": "attacks.square",
     "HopSkipJump": "attacks.hopskipjump",
     "InputError": "errors",
-    "load_images": "data.loading",
+    "load_images": "loading",
     "load_model": "models.loading",
     "defend": "models.defenses",
     "localize": "analysis.localization",

@@ -1,9 +1,12 @@
 """A list of photos with their labels, before any of them is decoded."""
 
+import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from advdim.errors import InputError
 from advdim.limits import check_classes
@@ -17,6 +20,27 @@ SPLITS = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+NO_LABEL = "no label"
+UNLABELLED_SPLIT = "its split has no labels"  # benchmarks withhold those of their test images
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Where an image lies in a Hugging Face table."""
+
+    shard: Any
+    column: str
+    row: int
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where the (C, H, W) pixels of an image that came from memory lie in a file."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+    prepared: bool  # a tensor is a model's input already, while a PIL image is still a photo
 
 
 @dataclass(frozen=True)
@@ -27,28 +51,34 @@ class Photo:
     split: str | None = None
     digest: str = ""  # of the file's bytes; set, with `side`, by `decoding.inspected`
     side: int = 0  # the shorter one
+    cell: Cell | None = None
+    span: Span | None = None
 
 
 @dataclass(frozen=True)
 class Collection:
     photos: list[Photo]
     skipped: dict[str, str] = field(default_factory=dict)  # why each named file was left out
+    order: list[str] = field(default_factory=list)  # all classes, if the source declares their order
+    indexed: bool = False  # the source gave each label as a model's output, the place in `order`
 
     @property
     def classes(self) -> list[str]:
-        """In the order that torchvision's ImageFolder gives them."""
-        return sorted({photo.label for photo in self.photos if photo.label is not None})
+        """In the source's own order, or else in the one that torchvision's ImageFolder gives them."""
+        labels = {photo.label for photo in self.photos if photo.label is not None}
+        return [name for name in self.order if name in labels] if self.order else sorted(labels)
 
     @property
     def fingerprint(self) -> str:
-        return key_of([(p.name, p.label, p.split, p.digest) for p in self.photos])
+        reordered = [self.order] if self.order != sorted(self.order) else []
+        return key_of([(p.name, p.label, p.split, p.digest) for p in self.photos], *reordered)
 
     def without(self, reasons: dict[str, str]) -> "Collection":
         kept = [photo for photo in self.photos if photo.name not in reasons]
         if not kept:
             name, reason = next(iter(reasons.items()))
             raise InputError(f"None of the {len(self.photos)} images can be used. {name}: {reason}")
-        return Collection(kept, self.skipped | reasons)
+        return replace(self, photos=kept, skipped=self.skipped | reasons)
 
     def sample(self, limit: int | None, seed: int) -> "Collection":
         return replace(self, photos=sample(self.photos, limit, seed))
@@ -56,7 +86,11 @@ class Collection:
 
 def sample(photos: list[Photo], limit: int | None, seed: int) -> list[Photo]:
     """A seeded sample in random order. A larger `limit` extends it, so finished work stays useful."""
-    return sorted(photos, key=lambda photo: key_of(seed, "sample", photo.name))[:limit]
+    return sorted(photos, key=lambda photo: sample_key(photo.name, seed))[:limit]
+
+
+def sample_key(name: str, seed: int) -> str:
+    return key_of(seed, "sample", name)
 
 
 def folded(name: str) -> str:
@@ -64,14 +98,24 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".\0")
 
 
-def collected(photos: list[Photo], skipped: dict[str, str]) -> Collection:
-    """A collection in which each class has one spelling, the most common."""
+def words(name: str) -> list[str]:
+    """Those of "val_annotations", "trainLabels" or "train-00001", in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+
+
+def collected(photos: list[Photo], skipped: dict[str, str], order: Sequence[str] = ()) -> Collection:
+    """A collection in which each class has one spelling: the declared one, or else the most common."""
+    if order and {photo.label for photo in photos} <= set(order):  # "A" and "a" may then be two classes
+        check_classes(len(order))
+        return Collection(photos, skipped, list(order))
     spelling: dict[str, str] = {}
     for label, _ in Counter(photo.label for photo in photos if photo.label is not None).most_common():
         spelling.setdefault(folded(label), label)
     check_classes(len(spelling))
+    usual = {label: spelling[folded(label)] for label in {photo.label for photo in photos} if label}
     return Collection(
-        [replace(p, label=spelling[folded(p.label)]) if p.label else p for p in photos], skipped
+        [replace(p, label=usual[p.label]) if p.label and usual[p.label] != p.label else p for p in photos],
+        skipped,
     )
 
 

@@ -1,132 +1,152 @@
-"""From a file to the picture that a viewer shows, as square 8-bit RGB."""
+"""Reading many photos side by side, with the reason for each that cannot be read."""
 
-import io
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image
 
 from advdim import limits, storage
 from advdim.data.collection import Collection, Photo
-from advdim.errors import first_line
+from advdim.data.pixels import as_levels, stacked
+from advdim.data.preprocessing import Preprocessing
+from advdim.data.viewing import opened
+from advdim.data.viewing import viewed as viewed
+from advdim.errors import InputError, first_line
 from advdim.progress import bar
 
+S = TypeVar("S")
 T = TypeVar("T")
-FITS = ("squash", "crop")
-# A JPEG can be decoded at a fraction of its size. The size asked for is fixed, so that a rung's pixels do
-# not depend on which other rungs are built with it.
-DRAFT_UP_TO, DRAFT_SIDE = 400, 800
 WORKERS = min(16, os.cpu_count() or 1)
+AHEAD = 8 * WORKERS  # results that may wait to be used: enough to keep the workers busy
 
 
-def attempts(work: Callable[[Photo], T], photos: Sequence[Photo], what: str) -> Iterator[T | str]:
-    """`work` on each photo in parallel and in order, with the reason for a result where it fails."""
+def in_parallel(work: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
+    """In order. Unlike `Executor.map`, it draws items only as results are used, so they never pile up."""
+    waiting: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(WORKERS) as pool:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > AHEAD:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
-    def attempt(photo: Photo) -> T | str:
+
+def attempts(
+    work: Callable[[Photo, Path | bytes], T], photos: Sequence[Photo], what: str
+) -> Iterator[tuple[int, T | str]]:
+    """Each photo's place, and `work` on it and its file or the reason why that fails.
+
+    Files come in order, and images in a table in the order of their rows.
+    """
+
+    def attempt(entry: tuple[int, Path | bytes]) -> tuple[int, T | str]:
+        place, file = entry
         try:
-            return work(photo)
+            return place, work(photos[place], file)
+        except (InputError, MemoryError):
+            raise
         except Image.UnidentifiedImageError:
-            return "empty file" if photo.path.stat().st_size == 0 else "not an image in a known format"
+            empty = not (file.stat().st_size if isinstance(file, Path) else file)
+            return place, "empty file" if empty else "not an image in a known format"
         except FileNotFoundError:
-            return "file not found"
+            return place, "file not found"
         except Image.DecompressionBombError:
-            return f"past the limit of {limits.MAX_PIXELS:,} pixels"
-        except (OSError, ValueError, SyntaxError, EOFError) as error:
-            return first_line(error)
+            return place, f"past the limit of {limits.MAX_PIXELS:,} pixels"
+        except Exception as error:  # Pillow's decoders raise any type on a damaged file
+            return place, first_line(error)
 
-    with ThreadPoolExecutor(WORKERS) as pool, bar(what, len(photos)) as advance, warnings.catch_warnings():
+    with bar(what, len(photos)) as advance, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        for start in range(0, len(photos), 16 * WORKERS):  # in batches, so that results never pile up
-            for result in pool.map(attempt, photos[start : start + 16 * WORKERS]):
-                advance(1)
-                yield result
+        for result in in_parallel(attempt, _files(photos)):
+            advance(1)
+            yield result
 
 
-def _opened(path: Path) -> Image.Image:
-    if path.stat().st_size > limits.MAX_FILE_BYTES:
-        raise ValueError(f"past the limit of {limits.MAX_FILE_BYTES // 2**20} MiB for a file")
-    image = Image.open(path)
-    if image.width * image.height > limits.MAX_PIXELS:
-        image.close()
-        raise Image.DecompressionBombError
-    return image
+def _files(photos: Sequence[Photo]) -> Iterator[tuple[int, Path | bytes]]:
+    tables: dict[tuple[object, str], dict[int, int]] = {}
+    for place, photo in enumerate(photos):
+        if photo.cell:
+            tables.setdefault((photo.cell.shard, photo.cell.column), {})[photo.cell.row] = place
+        else:
+            yield place, photo.path
+    for places in tables.values():
+        rows, first = sorted(places), photos[next(iter(places.values()))]
+        assert first.cell
+        for row, value in zip(rows, first.cell.shard.values(first.cell.column, rows), strict=True):
+            if isinstance(value, dict):
+                value = value["bytes"] or (value.get("path") and first.path.parent / value["path"])
+            yield places[row], value or b""
 
 
 def inspected(collection: Collection) -> Collection:
-    """Add each file's digest and size, and leave out those that are no images. Nothing is decoded."""
+    """Add each file's digest and size, and leave out those that are no images. Nothing is decoded.
 
-    def inspect(photo: Photo) -> Photo:
-        with _opened(photo.path) as image:
-            return replace(photo, side=min(image.size), digest=storage.digest_of(photo.path))
+    An image in a table goes unchanged into the cache, so that any process can then read it as a file.
+    """
 
-    pairs = list(zip(collection.photos, attempts(inspect, collection.photos, "Reading files"), strict=True))
-    photos = [photo if isinstance(result, str) else result for photo, result in pairs]
-    reasons = {photo.name: result for photo, result in pairs if isinstance(result, str)}
+    def inspect(photo: Photo, file: Path | bytes) -> tuple[Photo, bytes | None]:
+        if photo.digest:
+            return photo, None
+        with opened(file) as image:
+            side = min(image.size)
+        if isinstance(file, Path):
+            return replace(photo, path=file, cell=None, side=side, digest=storage.digest_of(file)), None
+        digest = storage.digest_of_bytes(file)
+        path = storage.cache_folder() / "images" / digest
+        return replace(photo, path=path, cell=None, side=side, digest=digest), None if path.exists() else file
+
+    photos, reasons = list(collection.photos), {}
+    for place, result in attempts(inspect, collection.photos, "Reading files"):
+        if isinstance(result, str):
+            reasons[photos[place].name] = result
+        else:
+            photos[place], content = result
+            if content:  # here, so that a full disk is an error and not an unreadable photo
+                storage.write_bytes(photos[place].path, content)
     return replace(collection, photos=photos).without(reasons)
 
 
-def viewed(path: Path, *, draft: bool = False) -> Image.Image:
-    """Upright, in sRGB, with transparency over white."""
-    with _opened(path) as file:
-        if draft:
-            file.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
-        file.load()
-        ImageOps.exif_transpose(file, in_place=True)
-        image = file
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
-        image = Image.fromarray((np.asarray(image) * 255).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
-            "RGB"
-        )
-    if profile and image.mode in ("RGB", "CMYK") and b"sRGB" not in profile:
-        try:
-            image = (
-                ImageCms.profileToProfile(
-                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-                )
-                or image
-            )
-        except ImageCms.PyCMSError:  # viewers too ignore a broken profile
-            return image.convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
+def stored(photo: Photo) -> np.ndarray:
+    """The pixels of an image that came from memory."""
+    assert photo.span
+    count = int(np.prod(photo.span.shape))
+    return np.fromfile(photo.path, photo.span.dtype, count, offset=photo.span.offset).reshape(
+        photo.span.shape
+    )
 
 
-def resized(image: Image.Image, resolution: int, fit: str) -> np.ndarray:
-    """(3, r, r) uint8, antialiased. `fit` is one of `FITS`, and is bilinear unless " bicubic" follows it."""
-    size = (resolution, resolution)
-    kernel = Image.Resampling.BICUBIC if fit.endswith(" bicubic") else Image.Resampling.BILINEAR
-    if fit.startswith("crop"):
-        image = ImageOps.fit(image, size, kernel)
-    return np.asarray(image.resize(size, kernel)).transpose(2, 0, 1)
+def picture(photo: Photo) -> Image.Image:
+    bands = [Image.fromarray(band) for band in as_levels(stored(photo))]
+    return Image.merge("RGB", bands * 3 if len(bands) == 1 else bands)
 
 
-def decode(path: Path, resolutions: Sequence[int], fit: str) -> tuple[list[np.ndarray], str]:
-    """The photo at each resolution, and an identity that is the same for the same pixels in any file."""
-    views = {draft: viewed(path, draft=draft) for draft in {True, *(r <= DRAFT_UP_TO for r in resolutions)}}
-    identity = storage.digest_of_bytes(views[True].tobytes())
-    return [resized(views[r <= DRAFT_UP_TO], r, fit) for r in resolutions], identity
+def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> Iterator[tuple[int, np.ndarray | str]]:
+    def decode(photo: Photo, file: Path | bytes) -> np.ndarray:
+        if not photo.span:
+            return preprocessing.of_file(file)
+        if photo.span.prepared:
+            return preprocessing.of_input(stored(photo))
+        return preprocessing.of_image(picture(photo))
+
+    return attempts(decode, photos, "Decoding")
+
+
+def read_all(photos: Sequence[Photo], preprocessing: Preprocessing) -> tuple[np.ndarray, dict[str, str]]:
+    """The readable photos as (N, C, H, W), and why each of the others is not. See `pixels.stacked`."""
+    results = sorted(decoded(photos, preprocessing), key=lambda entry: entry[0])
+    images = [result for _, result in results if not isinstance(result, str)]
+    reasons = {photos[place].name: result for place, result in results if isinstance(result, str)}
+    nothing = np.empty((0, preprocessing.channels, *preprocessing.size), np.uint8)
+    return stacked(images) if images else nothing, reasons
 
 
 def decode_all(photos: Sequence[Photo], resolution: int, fit: str) -> tuple[np.ndarray, dict[str, str]]:
-    """The readable photos as (N, 3, r, r) uint8, and why each of the others is not."""
-
-    def one(photo: Photo) -> np.ndarray:
-        return resized(viewed(photo.path, draft=resolution <= DRAFT_UP_TO), resolution, fit)
-
-    images, reasons, count = np.empty((len(photos), 3, resolution, resolution), np.uint8), {}, 0
-    for photo, result in zip(photos, attempts(one, photos, "Decoding"), strict=True):
-        if isinstance(result, str):
-            reasons[photo.name] = result
-        else:
-            images[count], count = result, count + 1
-    return images[:count], reasons
+    return read_all(photos, Preprocessing((resolution, resolution), fit=fit, ladder=True))

@@ -1,114 +1,96 @@
-"""Reading a CSV of files and labels, as people and spreadsheets save it."""
+"""Reading a file of images and labels, as benchmarks, labelling tools and spreadsheets write it."""
 
-import csv
-import io
-import re
-from collections import Counter
-from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from advdim.data.collection import SPLITS, SUFFIXES, Collection, Photo, collected, folded
+from advdim.data.collection import NO_LABEL, SPLITS, Collection, Photo, collected, folded
+from advdim.data.label_columns import LABEL_HEADS, label_columns, whole_number
+from advdim.data.table_formats import FILE_HEADS, Row, Table, head, parse_table
+from advdim.data.walking import Locator, is_image
 from advdim.errors import InputError
-from advdim.storage import read_text
 
-LABEL_HEADS = ("label", "labels", "class", "category", "target", "classname", "classid", "labelid", "y")
 SPLIT_HEADS = ("split", "set", "subset", "partition")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "-")
-NUMBER = re.compile(r"\+?\d+(?:[.,]\d*)?(?:e[+-]?\d{1,2})?", re.IGNORECASE)
-
-Row = tuple[int, list[str]]  # a line number and its cells
+UNLABELLED = "unlabeled"  # the column in which Roboflow marks images that have no class
 
 
-def read_table(path: Path) -> Collection:
-    rows, file_column = _rows(path)
-    first = next(i for i, (_, cells) in enumerate(rows) if _is_image(_cell(cells, file_column)))
-    above = [cells for _, cells in rows[:first] if _cell(cells, file_column) and sum(map(bool, cells)) > 1]
-    header = next(
-        (cells for cells in above if {_head(c) for c in cells} & set(LABEL_HEADS)), above[-1] if above else []
-    )
-    heads = [_head(cell) for cell in header]
-    data = [(line, cells) for line, cells in rows[first:] if [_head(cell) for cell in cells] != heads]
-    split_column = next((heads.index(head) for head in SPLIT_HEADS if head in heads), None)
-    label_column = _label_column(path, header, data, {file_column, split_column})
+def read_table(path: Path, label_column: str | None = None, locator: Locator | None = None) -> Collection:
+    locator = locator or Locator(path.parent)
+    table = parse_table(path, locator)
+    header, rows = _header_and_rows(table)
+    skipped = {
+        f"{path.name}, {row.place}": f"{row[table.files]!r} is not the name of an image"
+        for row in rows
+        if not table.names_file(row[table.files])
+    }
+    rows = [row for row in rows if table.names_file(row[table.files])]
+    heads = [head(cell) for cell in header]
+    split_column = next((heads.index(name) for name in SPLIT_HEADS if name in heads), None)
+    columns = label_columns(path, header, rows, {table.files, split_column}, label_column)
+    classes = table.classes
+    if len(columns) > 1:
+        labels = [_marked(path, row, header, columns) for row in rows]
+        classes = [header[i] for i in columns if heads[i] != UNLABELLED]
+    else:
+        labels = [_label(path, row, columns[0], classes) if columns else None for row in rows]
+    if "-1" in labels and not set(labels) <= {"-1", "1"}:  # how benchmarks withhold a label
+        labels = [None if label == "-1" else label for label in labels]
 
-    listing = cache(lambda folder: {folded(p.name): p for p in folder.iterdir()} if folder.is_dir() else {})
-
-    def locate(name: str) -> Path:
-        found = path.parent / name
-        if not found.exists():  # typed on a system that ignores case
-            found = path.parent
-            for part in PurePosixPath(name).parts:
-                found = listing(found).get(folded(part), found / part)
-        return found
-
+    names = [row[table.files].replace("\\", "/") for row in rows]
     photos: dict[Path, Photo] = {}
-    skipped = {}
-    for line, cells in data:
-        name = _cell(cells, file_column).replace("\\", "/")
-        if not _is_image(name):
-            skipped[f"{path.name}, line {line}"] = f"{name!r} is not the name of an image"
-            continue
-        label = None if label_column is None else _label(path, line, _cell(cells, label_column))
-        split = None if split_column is None else SPLITS.get(_cell(cells, split_column).lower())
+    for row, name, file, label in zip(rows, names, locator.locate(names, path), labels, strict=True):
+        split = None if split_column is None else SPLITS.get(row[split_column].lower())
         if split_column is not None and split is None:
-            given = _cell(cells, split_column)
-            raise InputError(f"{path}, line {line}: the split {given!r} is not train, validation or test.")
-        photo = Photo(name, locate(name), label, split)
-        earlier = photos.setdefault(photo.path, photo)
+            raise InputError(
+                f"{path}, {row.place}: the split {row[split_column]!r} is not train, validation or test."
+            )
+        if label is None and columns:
+            skipped[name] = NO_LABEL
+            continue
+        earlier = photos.setdefault(file, Photo(name, file, label, split))
         if folded(earlier.label or "") != folded(label or ""):
-            raise InputError(f"{path}, line {line}: {name} is labelled both {earlier.label!r} and {label!r}.")
-    return collected(list(photos.values()), skipped)
+            raise InputError(f"{path}, {row.place}: {name} is labelled both {earlier.label!r} and {label!r}.")
+    if not photos:
+        raise InputError(f"{path} labels none of its images.")
+    return collected(list(photos.values()), skipped, classes)
 
 
-def _rows(path: Path) -> tuple[list[Row], int]:
-    """The rows under the separator that isolates the most file names, and the column that holds them."""
-    text, best = read_text(path), None
-    for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from error
-        rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
-        columns = Counter(i for _, cells in rows for i, cell in enumerate(cells) if _is_image(cell))
-        for column, count in columns.most_common(1):
-            score = (sum(len(cells) > 1 and _is_image(_cell(cells, column)) for _, cells in rows), count)
-            if best is None or score > best[0]:
-                best = (score, rows, column)
-    if best is None:
-        raise InputError(f"{path} has no column of image files. Expected rows such as 'cat/001.jpg,cat'.")
-    return best[1], best[2]
+def _header_and_rows(table: Table) -> tuple[list[str], list[Row]]:
+    """Titles above the header are passed over, and so is the header where it is repeated."""
+    rows, files = table.rows, table.files
+    first = next(i for i, row in enumerate(rows) if table.names_file(row[files]))
+    wide = [i for i, row in enumerate(rows[:first]) if row[files] and sum(map(bool, row.cells)) > 1]
+    known = {*LABEL_HEADS, *FILE_HEADS}
+    place = next((i for i in wide if any(head(cell) in known for cell in rows[i].cells)), None)
+    if place is None and wide:
+        # An id whose file is missing looks like a header, until its label turns up in another row.
+        below = {cell for row in rows[first:] for cell in row.cells if cell}
+        unseen = [i for i in wide if below.isdisjoint(rows[i].cells) or table.names_file is is_image]
+        place = unseen[-1] if unseen else None
+    header = [] if place is None else rows[place].cells
+    heads = [head(cell) for cell in header]
+    above = [rows[i] for i in wide if place is None or i > place]
+    repeats = (row for row in rows[first:] if len(row.cells) == len(heads) and row[files] == header[files])
+    repeated = {row.place for row in repeats}
+    return header, above + [row for row in rows[first:] if row.place not in repeated]
 
 
-def _label_column(path: Path, header: list[str], data: list[Row], taken: set[int | None]) -> int | None:
-    heads = [_head(cell) for cell in header]
-    for head in LABEL_HEADS:
-        if heads.count(head) > 1:
-            raise InputError(f"{path} has two columns named {head!r}. Keep one.")
-        if head in heads:
-            return heads.index(head)
-    others = sorted({i for _, cells in data for i, cell in enumerate(cells) if cell} - taken)
-    if len(others) > 1:
-        names = ", ".join(_cell(header, i) or f"column {i + 1}" for i in others)
-        raise InputError(f"{path}: cannot tell which of {names} holds the class. Name that column 'label'.")
-    return others[0] if others else None
-
-
-def _label(path: Path, line: int, cell: str) -> str:
+def _label(path: Path, row: Row, column: int, classes: list[str]) -> str:
+    cell = row[column]
     if cell.lower() in MISSING:
-        raise InputError(f"{path}, line {line}: the label is missing. Fill it in, or remove the row.")
-    if NUMBER.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
-        return str(int(number))
-    return cell
+        raise InputError(f"{path}, {row.place}: the label is missing. Fill it in, or remove the row.")
+    if cell.startswith(("[", "{")) and cell.endswith(("]", "}")):
+        raise InputError(f"{path}, {row.place}: expected one class, got {cell[:60]}.")
+    number = whole_number(cell)
+    if number is None or cell in classes:
+        return cell
+    return classes[number] if 0 <= number < len(classes) else str(number)
 
 
-def _cell(cells: list[str], column: int) -> str:
-    return cells[column] if column < len(cells) else ""
-
-
-def _head(cell: str) -> str:
-    return re.sub(r"[\W_]", "", folded(cell))
-
-
-def _is_image(cell: str) -> bool:
-    return "." + cell.rpartition(".")[2].lower() in SUFFIXES and "." in cell
+def _marked(path: Path, row: Row, header: list[str], columns: list[int]) -> str | None:
+    marked = [header[i] for i in columns if whole_number(row[i])]
+    if len(marked) != 1:
+        raise InputError(
+            f"{path}, {row.place}: expected one class marked 1, got {' and '.join(marked) or 'none'}. "
+            "Correct the row, or choose one column with --label-column."
+        )
+    return None if head(marked[0]) == UNLABELLED else marked[0]

@@ -10,8 +10,10 @@ import numpy as np
 
 from advdim import storage
 from advdim.data.collection import Collection, Photo, conflicts
-from advdim.data.decoding import attempts, decode
+from advdim.data.decoding import attempts, picture
+from advdim.data.preprocessing import planes, resized
 from advdim.data.split import assign_splits
+from advdim.data.viewing import DRAFT_UP_TO, viewed
 from advdim.errors import InputError
 from advdim.limits import check_resolution
 
@@ -80,25 +82,46 @@ def _files(
     return {r: Rung(folder / f"{key}-{r}.u8", r) for r in resolutions}, folder / f"{key}.json"
 
 
+def _outcomes(index: Path, count: int) -> list[dict[str, str]] | None:
+    """What decoding found in each photo, if the index is there and whole."""
+    try:
+        outcomes = json.loads(index.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return outcomes if isinstance(outcomes, list) and len(outcomes) == count else None
+
+
+def _decoded(photo: Photo, resolutions: Sequence[int], fit: str) -> tuple[list[np.ndarray], str]:
+    """The photo at each resolution, and an identity that is the same for the same pixels in any file."""
+    drafts = {True, *(r <= DRAFT_UP_TO for r in resolutions)}
+    views = {draft: picture(photo) if photo.span else viewed(photo.path, draft=draft) for draft in drafts}
+    rungs = [planes(resized(views[r <= DRAFT_UP_TO], (r, r), fit)) for r in resolutions]
+    return rungs, storage.digest_of_bytes(views[True].tobytes())
+
+
 def build_ladder(
     collection: Collection, resolutions: Sequence[int], folder: Path, *, fit: str, seed: int
 ) -> Ladder:
-    """Decode each original once, for all the rungs that `folder` does not hold yet."""
-    rungs, index = _files(collection, resolutions, folder, fit)
-    sizes = [r for r, rung in rungs.items() if not rung.path.exists()]
-    if sizes or not index.exists():
+    """Decode each (inspected) original once, for all the rungs that `folder` does not hold in full."""
+    photos, (rungs, index) = collection.photos, _files(collection, resolutions, folder, fit)
+    sizes = [
+        r
+        for r, rung in rungs.items()
+        if not rung.path.exists() or rung.path.stat().st_size != len(photos) * 3 * r * r
+    ]
+    if sizes or _outcomes(index, len(photos)) is None:
         outcomes = []
         with ExitStack() as stack:
             files = [
                 stack.enter_context(stack.enter_context(storage.atomic(rungs[r].path)).open("wb"))
                 for r in sizes
             ]
-            for result in attempts(
-                lambda photo: decode(photo.path, sizes, fit), collection.photos, "Building the ladder"
+            for _, result in attempts(
+                lambda photo, _: _decoded(photo, sizes, fit), photos, "Building the ladder"
             ):
                 outcomes.append({"reason": result} if isinstance(result, str) else {"identity": result[1]})
                 for place, (file, r) in enumerate(zip(files, sizes, strict=True)):
-                    file.write(bytes(3 * r * r) if isinstance(result, str) else result[0][place].tobytes())
+                    file.write(bytes(3 * r * r) if isinstance(result, str) else result[0][place].data)
         storage.write_text(index, json.dumps(outcomes))
     return foreseen_ladder(collection, resolutions, folder, fit=fit, seed=seed)
 
@@ -109,9 +132,7 @@ def foreseen_ladder(
     """The ladder with no decoding. Until it is built, every photo is taken to be readable."""
     rungs, index = _files(collection, resolutions, folder, fit)
     photos = collection.photos
-    outcomes = (
-        json.loads(index.read_text()) if index.exists() else [{"identity": photo.digest} for photo in photos]
-    )
+    outcomes = _outcomes(index, len(photos)) or [{"identity": photo.digest} for photo in photos]
     kept = collection.without(
         {p.name: o["reason"] for p, o in zip(photos, outcomes, strict=True) if "reason" in o}
     )

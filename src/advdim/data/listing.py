@@ -5,34 +5,34 @@ from dataclasses import replace
 from pathlib import Path
 
 from advdim.data.collection import Collection, Photo, collected, folded, sample
+from advdim.data.decoding import inspected
 from advdim.data.folders import list_folder
-from advdim.data.hub import list_dataset
+from advdim.data.hub import list_dataset, list_parquet, parquet_files
 from advdim.data.label_table import read_table
+from advdim.data.table_formats import TABLE_SUFFIXES
 from advdim.errors import InputError, choose, first_line, suggestion
 from advdim.storage import key_of
 
 PRESETS = ("food30", "vegseed", "resynthdb")
-TABLES = ("labels.csv", "labels.tsv", "metadata.csv")
-FOOD_CLASSES, FOOD_PER_CLASS = 30, 500
+FOOD_CLASSES, FOOD_PER_CLASS, FOOD_SIDE = 30, 500, 512  # the paper's Food-30
 
 
-def list_images(source: str | Path) -> Collection:
-    """Class folders, unlabelled photos, a CSV of files and labels, Parquet files or `hf:NAME`."""
-    if str(source).startswith("hf:"):
-        name = str(source)[3:]
-        return list_dataset(Path(name) if Path(name).exists() else name)
-    path = Path(source).expanduser()
+def list_images(source: str | Path, label_column: str | None = None) -> Collection:
+    """Class folders, unlabelled photos, a label file, Parquet files or `hf:NAME`."""
+    name = str(source).removeprefix("hf:")
+    path = Path(name).expanduser()
     if not path.exists():
+        if name != str(source):
+            return list_dataset(name, label_column)
         raise InputError(f"{path} does not exist.")
     if path.is_dir():
-        if table := next((p for p in sorted(path.iterdir()) if p.name.lower() in TABLES), None):
-            return read_table(table)
-        parquet = any(path.glob("*.parquet")) or any(path.glob("data/*.parquet"))
-        return list_dataset(path) if parquet else list_folder(path)
+        if (path / "dataset_dict.json").exists() or any(path.glob("data-*.arrow")):
+            return list_dataset(path, label_column)
+        return list_parquet(path, label_column) if parquet_files(path) else list_folder(path, label_column)
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".txt"):
-        return read_table(path)
-    return list_dataset(path) if suffix == ".parquet" else Collection([Photo(path.name, path)])
+    if suffix in TABLE_SUFFIXES:
+        return read_table(path, label_column)
+    return list_parquet(path, label_column) if suffix == ".parquet" else Collection([Photo(path.name, path)])
 
 
 def list_study_images(
@@ -44,15 +44,17 @@ def list_study_images(
     download: bool = False,
     seed: int = 0,
     least_classes: int = 2,
+    label_column: str | None = None,
 ) -> Collection:
     """A labelled collection, narrowed to the given `classes` and to `per_class` photos of each."""
     preset = preset and choose("preset", preset, PRESETS)
-    collection = _food101(Path(source), download) if preset == "food30" else list_images(source)
+    collection = _food101(Path(source), download) if preset == "food30" else list_images(source, label_column)
     if preset == "vegseed":
         collection = _pooled(collection)
     if preset == "food30":
         per_class = per_class or FOOD_PER_CLASS
         classes = classes or sorted(collection.classes, key=lambda name: key_of(seed, name))[:FOOD_CLASSES]
+        collection = _full_size(collection, classes)
 
     by_class: dict[str, list[Photo]] = {}
     for photo in collection.photos:
@@ -81,6 +83,20 @@ def _food101(root: Path, download: bool) -> Collection:
         if images.is_dir():
             return list_folder(images)
     raise InputError(f"{root} holds no food-101/images folder. Pass --download to fetch it (5 GB).")
+
+
+def _full_size(collection: Collection, classes: Sequence[str]) -> Collection:
+    """Food-101's long side is 512 px at most, and the paper takes only the photos that are 512 x 512.
+
+    In a scaled-down copy of the set, those are its largest photos.
+    """
+    wanted = {folded(name) for name in classes}
+    chosen = [photo for photo in collection.photos if folded(photo.label or "") in wanted]
+    if {folded(photo.label or "") for photo in chosen} != wanted:
+        return collection  # the caller names the unknown class
+    found = inspected(replace(collection, photos=chosen))
+    side = min(FOOD_SIDE, max(photo.side for photo in found.photos))
+    return replace(found, photos=[photo for photo in found.photos if photo.side >= side])
 
 
 def _pooled(collection: Collection) -> Collection:

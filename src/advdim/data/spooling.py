@@ -1,0 +1,165 @@
+"""A run reads its images several times and in several processes, so those from memory go to a file first.
+
+Each is drawn from its source once. A random transform or a shuffling loader therefore cannot make two jobs
+see different pixels under one name.
+"""
+
+import heapq
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
+from torchvision.datasets.folder import ImageFolder, default_loader
+
+from advdim import storage
+from advdim.data.collection import NO_LABEL, Collection, Photo, Span, collected, sample_key
+from advdim.data.decoding import in_parallel
+from advdim.data.hub import list_dataset
+from advdim.data.images import Images
+from advdim.data.listing import list_images
+from advdim.data.pixels import compact, unequal
+from advdim.data.preprocessing import planes
+from advdim.data.streams import Label, Sample, count_of, is_indexed, samples, samples_of
+from advdim.data.viewing import as_rgb
+from advdim.errors import InputError
+from advdim.limits import check_classes
+from advdim.progress import bar
+
+
+@contextmanager
+def listed(
+    source: Any, *, label_column: str | None = None, limit: int | None = None, seed: int = 0
+) -> Iterator[Collection]:
+    """Any source of images. From memory, no more than the seeded sample of `limit` need be kept."""
+    if isinstance(source, str | Path):
+        yield list_images(source, label_column)
+    elif _is_hugging_face(source):
+        yield list_dataset(source, label_column)
+    elif type(source) is ImageFolder and _untouched(source):
+        photos = [Photo(Path(p).relative_to(source.root).as_posix(), Path(p)) for p, _ in source.samples]
+        yield _with_labels(photos, [label for _, label in source.samples], source.classes)
+    else:
+        storage.cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="pixels-", dir=storage.cache_folder()) as folder:
+            yield _spooled(source, Path(folder) / "pixels", limit, seed)
+
+
+def _is_hugging_face(source: Any) -> bool:
+    """With its images still encoded, and no transform of the user's."""
+    datasets = sys.modules.get("datasets")
+    if not datasets or not hasattr(datasets, "DatasetDict"):
+        return False
+    if isinstance(source, datasets.DatasetDict):
+        return all(map(_is_hugging_face, source.values()))
+    return (
+        isinstance(source, datasets.Dataset)
+        and source.format["type"] != "custom"
+        and "pixel_values" not in source.features
+        and any(isinstance(feature, datasets.Image) for feature in source.features.values())
+    )
+
+
+def _untouched(folder: ImageFolder) -> bool:
+    return folder.transform is None and folder.target_transform is None and folder.loader is default_loader
+
+
+def _name(index: int) -> str:
+    return f"item-{index}"
+
+
+def _chosen(source: Any, limit: int | None, seed: int) -> tuple[Iterable[tuple[str, Sample]], int | None]:
+    """The samples with their names, and their number if it is known."""
+    if isinstance(source, Images):
+        return zip(source.files, samples(source), strict=True), len(source)
+    loader = source if type(source) is DataLoader and source.batch_size else None
+    whole = loader and type(loader.sampler) in (SequentialSampler, RandomSampler)
+    dataset: Any = (
+        loader.dataset if loader and whole and count_of(loader) == count_of(loader.dataset) else source
+    )
+    if not is_indexed(dataset) or len(getattr(dataset, "shape", "NCHW")) < 2:
+        return _streamed(source, limit, seed), count_of(source)
+    rows = sorted(
+        heapq.nsmallest(limit or len(dataset), range(len(dataset)), lambda i: sample_key(_name(i), seed))
+    )
+    if loader:  # the same workers and batches, without the shuffle and on the sample alone
+        options = ("batch_size", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
+        again = DataLoader(Subset(dataset, rows), **{name: getattr(loader, name) for name in options})
+        return zip(map(_name, rows), samples(again), strict=True), len(rows)
+    parts = ((row, *entry) for row in rows for entry in enumerate(samples_of(dataset[row])))
+    return ((_name(row) + f"-{part}" * bool(part), one) for row, part, one in parts), len(rows)
+
+
+def _streamed(source: Any, limit: int | None, seed: int) -> Iterator[tuple[str, Sample]]:
+    """Those that may be in the sample when they come by: about limit * log(N / limit) of N."""
+    best: list[int] = []
+    for index, one in enumerate(samples(source)):
+        key = -int(sample_key(_name(index), seed), 16)
+        if limit is None or len(best) < limit:
+            heapq.heappush(best, key)
+        elif heapq.heappushpop(best, key) == key:
+            continue
+        yield _name(index), one
+
+
+def _spooled(source: Any, path: Path, limit: int | None, seed: int) -> Collection:
+    def encode(entry: tuple[str, Any, Label]) -> tuple[Photo, np.ndarray, Label]:
+        name, image, label = entry
+        prepared = not isinstance(image, Image.Image)
+        pixels = compact(image) if prepared else planes(image if image.mode == "L" else as_rgb(image))
+        digest = storage.key_of(pixels.shape, storage.digest_of_bytes(pixels.tobytes()))
+        span = Span(0, pixels.shape, pixels.dtype.name, prepared)
+        return Photo(name, path, digest=digest, side=min(pixels.shape[1:]), span=span), pixels, label
+
+    chosen, count = _chosen(source, limit, seed)
+    # Copied, since a source may fill the same buffer again before a worker reads it.
+    copies = ((name, x if isinstance(x, Image.Image) else x.clone(), label) for name, (x, label) in chosen)
+    photos, labels, shapes = [], [], set()
+    with path.open("wb") as file, bar("Reading images", count) as advance:
+        for photo, pixels, label in in_parallel(encode, copies):
+            assert photo.span
+            shapes |= {pixels.shape} if photo.span.prepared else set()
+            if len(shapes) > 1:
+                raise unequal(*shapes)
+            photos.append(replace(photo, span=replace(photo.span, offset=file.tell())))
+            labels.append(label)
+            file.write(pixels.data)
+            advance(1)
+    if not photos:
+        raise InputError(f"The {type(source).__name__} holds no images.")
+    if isinstance(source, Images):
+        photos = [replace(photo, split=split) for photo, split in zip(photos, source.splits, strict=True)]
+        found = _with_labels(photos, labels, source.classes)
+        return replace(
+            found, skipped=dict(source.skipped), order=found.order * source.indexed, indexed=source.indexed
+        )
+    return _with_labels(photos, labels, _class_names(source))
+
+
+def _class_names(source: Any) -> list[str]:
+    while not hasattr(source, "classes") and hasattr(source, "dataset"):
+        source = source.dataset
+    classes = getattr(source, "classes", None)
+    relabelled = getattr(source, "target_transform", None) is not None
+    return [str(name) for name in classes] if isinstance(classes, list | tuple) and not relabelled else []
+
+
+def _with_labels(photos: list[Photo], labels: list[Label], names: list[str]) -> Collection:
+    """A number is the model's output, as it is in the user's own evaluation. A negative one is no label."""
+    numbers = [label for label in labels if isinstance(label, int) and label >= 0]
+    if numbers:
+        check_classes(max(numbers))
+        if max(numbers) >= len(names) or len(set(names)) < len(names):
+            names = [str(index) for index in range(max(numbers) + 1)]
+    named = [(names[y] if y >= 0 else None) if isinstance(y, int) else y for y in labels]
+    if not any(named):
+        return Collection(photos)
+    kept = [replace(photo, label=label) for photo, label in zip(photos, named, strict=True) if label]
+    skipped = {photo.name: NO_LABEL for photo, label in zip(photos, named, strict=True) if not label}
+    return Collection(kept, skipped, list(names), indexed=True) if numbers else collected(kept, skipped)

@@ -1,0 +1,129 @@
+"""`advdim.load_images`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from advdim import memory
+from advdim.data.class_names import match_classes, output_names, settle_order
+from advdim.data.collection import Collection
+from advdim.data.decoding import decoded, inspected
+from advdim.data.images import Images
+from advdim.data.listing import list_images
+from advdim.data.pixels import as_unit, unequal
+from advdim.data.preprocessing import FITS, USUAL_SIDE, Preprocessing, checked_size, usual_size
+from advdim.errors import InputError, choose
+from advdim.models.contract import Classifier, as_classifier, as_logits, device_of, evaluating, in_float32
+
+SURVEYED = 64  # photos enough to tell their usual size, and which order of classes fits
+BATCH = 16
+
+
+def load_images(
+    source: str | Path,
+    resolution: int | Sequence[int] | None = None,
+    *,
+    model: Any = None,
+    transform: Callable[[Image.Image], Any] | None = None,
+    classes: Sequence[str] | None = None,
+    fit: str | None = None,
+    label_column: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+) -> Images:
+    """Load a whole collection into memory.
+
+    Args:
+        source: Class folders, plain photos, a label file, Parquet files or "hf:NAME".
+        resolution: One number, or (height, width). By default the model's own, or 224.
+        model: Gives its own size, channels, classes, resize and crop.
+        transform: Any function from a PIL image to pixels in [0,1], in place of the resize.
+        classes: The model's classes, in order. Without them numbers stand for themselves, WordNet ids for
+            their ImageNet-1k index, and names for their place in the source's own or alphabetical order.
+        fit: "squash" resizes the whole photo, and "crop" its center, in place of the model's own recipe.
+        label_column: The column of a label file that holds the class.
+        limit: Take a seeded sample of this many.
+    """
+    if not isinstance(source, str | Path):
+        raise InputError(
+            f"Expected a path, got {type(source).__name__}. That can go to advdim.attack as it is."
+        )
+    if model is not None and not callable(model):
+        raise InputError(f"Expected a model to call, got {type(model).__name__}. See advdim.load_model.")
+    if transform is not None and (not callable(transform) or resolution is not None or fit):
+        raise InputError("transform is a function that does the resizing itself. Pass no resolution or fit.")
+    if limit is not None and limit < 1:
+        raise InputError(f"limit must be at least 1, got {limit}.")
+    classifier = None if model is None else as_classifier(model)
+    everything = list_images(source, label_column)
+    collection = everything if limit is None else everything.sample(limit, seed)
+    if resolution is None and classifier:
+        resolution = classifier.resolution or usual_size(
+            [photo.side for photo in inspected(collection.sample(SURVEYED, seed)).photos]
+        )
+    size, plain_fit = checked_size(USUAL_SIDE if resolution is None else resolution), fit or "squash"
+    preprocessing = Preprocessing(size, fit=choose("fit", plain_fit, FITS), transform=transform, ladder=True)
+    if classifier:
+        recipe, studied = None if fit else classifier.recipe, classifier.regime is not None
+        preprocessing = replace(preprocessing, channels=classifier.channels, recipe=recipe, ladder=studied)
+
+    images, collection = _decoded(collection, preprocessing)
+    if collection.skipped:
+        name, reason = next(iter(collection.skipped.items()))
+        warnings.warn(f"{len(collection.skipped)} files left out, such as {name} ({reason}).", stacklevel=2)
+    photos = collection.photos
+    names = list(classes if classes is not None else (classifier and classifier.classes) or ())
+    labels, indexed = None, bool(classifier or names or everything.order)
+    if everything.classes:
+        rows = np.random.default_rng(seed).permutation(len(photos))[:SURVEYED]
+        outputs = len(names) or (_logits(classifier, images[:1]).shape[1] if classifier else None)
+        mapping = match_classes(everything, outputs, names)
+        if mapping.rivals:
+            predictions = _logits(classifier, images[rows]).argmax(1).tolist() if classifier else None
+            mapping = settle_order(mapping, [photos[row].label or "" for row in rows], predictions)
+        if mapping.note:
+            warnings.warn(mapping.note, stacklevel=2)
+        labels = torch.tensor([mapping.outputs[photo.label or ""] for photo in photos])
+        names = names or output_names(mapping, outputs, everything.order)
+    files, splits = [photo.name for photo in photos], [photo.split for photo in photos]
+    return Images(images, labels, names, files, splits, collection.skipped, str(preprocessing), indexed)
+
+
+def _decoded(collection: Collection, preprocessing: Preprocessing) -> tuple[Tensor, Collection]:
+    photos, images, reasons = collection.photos, None, {}
+    for place, result in decoded(photos, preprocessing):
+        if isinstance(result, str):
+            reasons[photos[place].name] = result
+            continue
+        if images is None:
+            if (need := 4 * len(photos) * result.size) > memory.available():
+                raise InputError(
+                    f"These images need {need / 2**30:.0f} GiB. Pass a limit, or stream them with "
+                    "advdim.measure."
+                )
+            images = np.empty((len(photos), *result.shape), np.float32)
+        if result.shape != images.shape[1:]:
+            raise unequal(images.shape[1:], result.shape)
+        as_unit(result, out=images[place])
+    kept = collection.without(reasons)
+    assert images is not None
+    for row, place in enumerate(i for i, photo in enumerate(photos) if photo.name not in reasons):
+        if row != place:
+            images[row] = images[place]
+    return torch.from_numpy(images[: len(kept.photos)]), kept
+
+
+def _logits(model: Classifier, images: Tensor) -> Tensor:
+    device = device_of(model) or images.device
+    exact = in_float32(model, device)
+    with torch.no_grad(), evaluating(exact):
+        return torch.cat(
+            [as_logits(exact(x.to(device, copy=True)), len(x)).cpu() for x in images.split(BATCH)]
+        )
