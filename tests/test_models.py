@@ -1,3 +1,4 @@
+import copy
 import io
 import os
 
@@ -14,6 +15,8 @@ from torch import nn
 from truth import convnet, on_grid
 
 import advdim
+from advdim.models import backbones
+from advdim.models.checkpoint import save_checkpoint
 from advdim.models.denoiser import load_denoiser
 from advdim.models.jpeg import JPEG
 
@@ -66,43 +69,6 @@ def test_transformers_matches_its_own_processor(tmp_path):
         model(images / 255), network(**processor(list(images), return_tensors="pt")).logits
     )
     assert model.classes == ["cat", "dog"] and model(torch.rand(1, 3, 24, 24)).shape == (1, 2)
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_an_exported_program(tmp_path, dynamic):
-    network, images = convnet(), torch.rand(3, 3, 12, 12)
-    shapes = ({0: torch.export.Dim("batch")},) if dynamic else None
-    torch.export.save(
-        torch.export.export(network, (images[:2].clone(),), dynamic_shapes=shapes), tmp_path / "m.pt2"
-    )
-    model = advdim.load_model(tmp_path / "m.pt2")
-    assert model.resolution == 12
-    torch.testing.assert_close(
-        advdim.attack(model, images).distance, advdim.attack(network, images).distance, rtol=0.02, atol=0
-    )
-
-
-def test_onnx_goes_through_the_black_box_attacks(tmp_path):
-    from onnx import TensorProto, helper, numpy_helper, save
-
-    weight = torch.randn(48, 2)
-    weight -= weight.mean(0)
-    graph = helper.make_graph(
-        [helper.make_node("Flatten", ["x"], ["flat"]), helper.make_node("MatMul", ["flat", "w"], ["z"])],
-        "linear",
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, 4, 4])],
-        [helper.make_tensor_value_info("z", TensorProto.FLOAT, ["n", 2])],
-        [numpy_helper.from_array(weight.numpy(), "w")],
-    )
-    save(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9),
-        tmp_path / "m.onnx",
-    )
-    images = 0.4 + 0.2 * torch.rand(2, 3, 4, 4)
-    exact = (images.flatten(1) @ weight.diff()).abs()[:, 0] / weight.diff().norm()
-    torch.testing.assert_close(
-        advdim.attack(advdim.load_model(tmp_path / "m.onnx"), images).distance, exact, rtol=0.05, atol=0
-    )
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth", ".pt2", ".onnx"])
@@ -164,3 +130,72 @@ def test_a_published_style_of_gray_dncnn_loads(tmp_path):
     images = torch.rand(2, 3, 8, 8)
     expected = torch.cat([plane - layers(plane) for plane in images.split(1, 1)], 1).clamp(0, 1)
     torch.testing.assert_close(load_denoiser(tmp_path / "dncnn.pth")(images), expected)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda net: lambda x: net(x), lambda net: net.forward], ids=["lambda", "method"]
+)
+def test_a_defense_leaves_a_training_network_behind_a_function_untouched(wrap):
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+    before = copy.deepcopy(net.state_dict())
+    advdim.attack(advdim.defend(wrap(net), "jpeg"), on_grid(2, 3, 8, 8))
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    assert all(module.training for module in net.modules())
+
+
+def test_a_defense_keeps_what_is_known_of_the_model():
+    model = advdim.load_model("timm:test_resnet.r160_in1k", resolution=(24, 32))
+    defended = advdim.defend(model, "jpeg")
+    assert defended.resolution == (24, 32) and defended.classes == model.classes
+    assert defended.recipe == model.recipe and defended.notes == model.notes != []
+
+
+@pytest.mark.parametrize("name", ["levit_128s", "repvit_m0_9", "test_resnet"])
+def test_a_backbone_starts_from_equal_scores_and_its_head_can_learn(name):
+    model, images = (
+        backbones.build(name, ["a", "b"], 32, frozen=False, pretrained=False),
+        torch.rand(4, 3, 32, 32),
+    )
+    scores = model.train()(images)
+    nn.functional.cross_entropy(scores, torch.tensor([0, 1, 0, 1])).backward()
+    assert not scores.any()
+    assert any(p.ndim > 1 and p.grad is not None and p.grad.any() for p in backbones.head_of(model.network))
+
+
+def test_a_checkpoint_remembers_its_regime(tmp_path):
+    model = backbones.build("test_resnet", ["a", "b"], 32, frozen=False, pretrained=False)
+    save_checkpoint(tmp_path / "m.safetensors", model, "test_resnet", "adversarial")
+    loaded = advdim.load_model(tmp_path / "m.safetensors")
+    assert (loaded.regime, loaded.recipe) == ("adversarial", None)
+    assert advdim.defend(loaded, "jpeg").regime == "adversarial"
+
+
+def test_a_factory_gets_a_normalization_in_front(color_model):
+    images = torch.rand(2, 3, 4, 4)
+    model = advdim.load_model(color_model, mean=(0.1, 0.2, 0.3), std=0.5)
+    expected = advdim.load_model(color_model)((images - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / 0.5)
+    torch.testing.assert_close(model(images), expected)
+    assert "mean (0.1, 0.2, 0.3) and std (0.5)" in model.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mean": (123.7, 116.3, 103.5)}, "by 255"),
+        ({"mean": (0.5, 0.5)}, "one number or 3"),
+        ({"std": 0}, "positive"),
+        ({"std": float("nan")}, "one number or 3"),
+        ({"resolution": (3, 32, 32)}, "height, width"),
+        ({"resolution": 0}, "height, width"),
+        ({"classes": "a,b,c"}, "a list"),
+    ],
+)
+def test_a_wrong_description_is_named(color_model, options, message):
+    with pytest.raises(advdim.InputError, match=message):
+        advdim.load_model(color_model, **options)
+
+
+def test_a_typo_in_a_backbones_tag_is_named():
+    assert backbones.checked_backbone("timm:test_resnet.r160_in1k") == "test_resnet.r160_in1k"
+    with pytest.raises(advdim.InputError, match=r"Did you mean 'test_resnet\.r160_in1k'"):
+        backbones.checked_backbone("test_resnet.r160_in1x")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import timm
-import torch
 from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line, suggestion
@@ -40,6 +39,10 @@ def checked_backbone(name: str) -> str:
         return name.lower()
     if not timm.is_model(name):
         raise InputError(f"Unknown backbone {name!r}. {suggestion(name, [*BACKBONES, *timm.list_models()])}")
+    if "." in name and name not in (
+        tagged := timm.list_models(f"{name.partition('.')[0]}.*", include_tags=True)
+    ):
+        raise InputError(f"timm has no pretrained weights {name!r}. {suggestion(name, tagged)}")
     return name
 
 
@@ -73,12 +76,18 @@ def build(
         network = create_timm(name, pretrained=pretrained, num_classes=len(classes))
         before = preprocessing(network)
         # A random head would send noise into the pretrained layers during the first steps.
-        with torch.no_grad():
-            for parameter in head_of(network):
-                parameter.zero_()
+        # Only its last layer is zeroed: two layers of zeros in a row give each other no gradient.
+        for layer in _heads(network).modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == len(classes):
+                for parameter in layer.parameters():
+                    nn.init.zeros_(parameter)
     return Classifier(network, before, classes=classes, resolution=resolution)
 
 
-def head_of(network: Any) -> list[nn.Parameter]:
+def _heads(network: Any) -> nn.Module:
     head = network.get_classifier()
-    return list(nn.ModuleList(head if isinstance(head, tuple) else [head]).parameters())
+    return nn.ModuleList(head if isinstance(head, tuple) else [head])
+
+
+def head_of(network: Any) -> list[nn.Parameter]:
+    return list(_heads(network).parameters())

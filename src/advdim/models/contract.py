@@ -65,6 +65,14 @@ class Resize(nn.Module):
         return nn.functional.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
 
 
+class Levels(nn.Module):
+    """Whole numbers from 0 to 255, for a graph that takes uint8. The gradient ignores the rounding."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        levels = images * 255
+        return levels.detach().round().clamp(0, 255) + (levels - levels.detach())
+
+
 class Classifier(nn.Module):
     """A network behind its preprocessing, with what is known of its classes and its input.
 
@@ -94,31 +102,19 @@ class Classifier(nn.Module):
         self.notes = list(notes)
         self.regime = regime
 
-    def rebuilt(self, before: Sequence[nn.Module]) -> "Classifier":
-        """The same network and description, behind other layers."""
-        return Classifier(self.network, before, **{name: getattr(self, name) for name in DESCRIPTION})
+    def rebuilt(self, before: Sequence[nn.Module], network: Model | None = None) -> "Classifier":
+        """The same description, with other layers in front, or with another network."""
+        described = {name: getattr(self, name) for name in DESCRIPTION}
+        return Classifier(self.network if network is None else network, before, **described)
 
     def forward(self, images: Tensor) -> Tensor:
         return scores_of(self.network(self.before(images)))
 
 
 def as_classifier(model: Any) -> Classifier:
-    """A model may describe itself through the attributes `classes`, `resolution` and `channels`."""
-    if isinstance(model, Classifier):
-        return model
-    classes, resolution, channels = (
-        getattr(model, name, None) for name in ("classes", "resolution", "channels")
-    )
-    if isinstance(resolution, list | tuple) and [type(side) for side in resolution] == [int, int]:
-        resolution = resolution_of(resolution)
-    elif not isinstance(resolution, int):
-        resolution = None
-    return Classifier(
-        model,
-        classes=[str(name) for name in classes] if isinstance(classes, list | tuple) else None,
-        resolution=resolution,
-        channels=1 if channels == 1 else 3,
-    )
+    from advdim.models import adapters
+
+    return adapters.as_classifier(model)
 
 
 def scores_of(output: Any) -> Tensor:
@@ -180,6 +176,17 @@ def _unregistered(module: nn.Module) -> list[Any]:
         for item in held
         if callable(item) and not (inspect.isbuiltin(item) or inspect.getmodule(item) is nn.functional)
     ]
+
+
+def modules_of(model: Any) -> list[nn.Module]:
+    """Those of a module, or those that a function refers to by name."""
+    if isinstance(model, nn.Module):
+        return list(model.modules())
+    held = [getattr(model, "__self__", None), *getattr(model, "__dict__", {}).values()]
+    if inspect.isfunction(model):
+        names = inspect.getclosurevars(model)
+        held += [*names.nonlocals.values(), *names.globals.values()]
+    return [module for item in held if isinstance(item, nn.Module) for module in item.modules()]
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from pathlib import Path
 from torch import nn
 
 from advdim.errors import InputError, choose
-from advdim.models.contract import Classifier, Model, as_classifier, device_of
+from advdim.models.adapters import as_classifier
+from advdim.models.contract import Classifier, Model, device_of
 from advdim.models.denoiser import load_denoiser
 from advdim.models.jpeg import JPEG
 

@@ -68,7 +68,7 @@ class JPEG(nn.Module):
         if levels.shape[1] == 1:
             gray, offsets = self._quantized(planes, 0)
             return gray + 128, [offsets]
-        ycc = _mixed(self.to_ycc.double() / 2**16, planes)
+        ycc = _mixed(_exact(self.to_ycc, planes) / 2**16, planes)
         luma, luma_offsets = self._quantized(ycc[:, :1].add_(0.5).floor_(), 0)
         chroma = functional.pad(
             ycc[:, 1:].add_(0.5 - 2**-16).floor_(), (0, -width % 16, 0, height % 2), "replicate"
@@ -80,18 +80,18 @@ class JPEG(nn.Module):
         smooth = "bilinear" if width > 4 else "nearest"
         chroma = functional.interpolate(chroma[..., : (width + 1) // 2], scale_factor=2, mode=smooth)
         chroma = chroma[..., :height, :width].add_((8 - odd[:width]) / 16).floor_()
-        rgb = _mixed(self.to_rgb.double() / 2**16, torch.cat([luma, chroma], 1))
+        rgb = _mixed(_exact(self.to_rgb, planes) / 2**16, torch.cat([luma, chroma], 1))
         return rgb.add_(128.5).floor_().clamp_(0, 255), [luma_offsets, chroma_offsets]
 
     def _quantized(self, planes: Tensor, table: int) -> tuple[Tensor, Tensor]:
         height, width = planes.shape[2:]
         padded, cosines = (
             functional.pad(planes, (0, -width % 8, 0, -height % 8), "replicate"),
-            self.cosines.double(),
+            _exact(self.cosines, planes),
         )
         values = _across(cosines / 2**11, padded).add_(0.5).floor_()
         values = _down(cosines / 2**15, values).add_(0.5).floor_()
-        steps = self.tables[table].repeat(padded.shape[2] // 8, padded.shape[3] // 8).double()
+        steps = _exact(self.tables[table], planes).repeat(padded.shape[2] // 8, padded.shape[3] // 8)
         bins = values.div_(8 * steps)
         nearest = (bins * (1 + 1e-12)).round_()  # ties go away from zero
         values = _down(cosines.T / 2**11, nearest * steps).add_(0.5).floor_()
@@ -124,13 +124,18 @@ class JPEG(nn.Module):
 class _Surrogate(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, levels: Tensor, codec: JPEG) -> Tensor:
-        decoded, context.offsets = codec.round_trip(levels)
-        context.codec = codec
-        return decoded.float() / 255
+        # The codec's sums need float64, which Apple's GPUs lack.
+        decoded, offsets = codec.round_trip(levels.cpu() if levels.device.type == "mps" else levels)
+        context.codec, context.offsets = codec, [offset.to(levels.device) for offset in offsets]
+        return decoded.float().to(levels.device) / 255
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return context.codec.pulled_back(gradient.contiguous(), context.offsets), None, None
+
+
+def _exact(constants: Tensor, planes: Tensor) -> Tensor:
+    return constants.to(planes.device).double()
 
 
 def _mixed(matrix: Tensor, planes: Tensor) -> Tensor:

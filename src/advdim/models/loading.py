@@ -1,24 +1,26 @@
 """`advdim.load_model`: from a model's name to pixels in and logits out."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from advdim.errors import InputError
+from advdim.errors import InputError, import_extra
+from advdim.models.adapters import as_classifier as as_classifier
 from advdim.models.checkpoint import load_checkpoint
-from advdim.models.contract import Classifier, Normalize, Resolution, device_of, resolution_of
-from advdim.models.contract import as_classifier as as_classifier
-from advdim.models.loaders.exported import load_onnx, load_pt2
+from advdim.models.contract import Classifier, Levels, Normalize, Resolution, device_of, resolution_of
 from advdim.models.loaders.factory import load_factory
 from advdim.models.loaders.factory import load_function as load_function
 from advdim.models.loaders.huggingface import load_huggingface
+from advdim.models.loaders.keras import load_keras
+from advdim.models.loaders.pt2 import load_pt2
 from advdim.models.loaders.timm import load_timm
 from advdim.models.loaders.torchvision import load_torchvision
 from advdim.models.weights import read_weights, without_architecture
 
-FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx or study .safetensors file"
+FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx, .keras or .safetensors file"
 NORMALIZED = "Inside the model, pixels in [0,1] are normalized with"
 
 Statistic = float | Sequence[float]
@@ -35,8 +37,9 @@ def load_model(
 ) -> Classifier:
     """Load a classifier in eval mode, with its own normalization inside.
 
-    `name` is "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory", or the path of a .pt2 file, an
-    .onnx file or a study's checkpoint. `weights` is a local checkpoint for timm, torchvision or a factory.
+    `name` is "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory", or the path of a .pt2, .onnx
+    or .keras file or of a study's checkpoint. "model.onnx:NAME" names the output that holds the class scores.
+    `weights` is a local checkpoint for timm, torchvision or a factory.
     `mean` and `std`, of pixels in [0,1], replace the model's normalization or give it one. `resolution` is
     the size that it was trained at: one number, or (height, width). `classes` names its outputs, and makes
     CLIP or SigLIP a zero-shot classifier.
@@ -64,9 +67,17 @@ def _load(name: str, weights: Path | None, size: Resolution | None, classes: lis
         raise InputError("Local weights go with timm:NAME, torchvision:NAME or file.py:factory.")
     if hub.lower() == "hf":
         return load_huggingface(rest, classes, size)
-    loaders = {".pt2": load_pt2, ".onnx": load_onnx, ".safetensors": load_checkpoint}
+    if graph := re.fullmatch(r"(.*\.onnx)(?::(.+))?", str(path) if path.is_file() else name, re.IGNORECASE):
+        for package in ("onnx", "onnxruntime", "onnx2pytorch"):
+            import_extra(package, "onnx")
+        from advdim.models.loaders.onnx.loader import load_onnx
+
+        return load_onnx(Path(graph[1]).expanduser(), graph[2], size)
+    loaders = {".pt2": load_pt2, ".keras": load_keras, ".h5": load_keras}
     if path.suffix.lower() in loaders:
-        return loaders[path.suffix.lower()](path)
+        return loaders[path.suffix.lower()](path, size)
+    if path.suffix.lower() == ".safetensors":
+        return load_checkpoint(path)
     if path.is_file():
         read_weights(path)
         raise without_architecture(path)
@@ -87,6 +98,8 @@ def normalized(model: Classifier, mean: Statistic | None, std: Statistic | None)
     own = before[place] if place < len(before) else Normalize([0.0], [1.0])
     assert isinstance(own, Normalize)
     if mean is not None or std is not None:
+        if any(isinstance(layer, Levels) for layer in before):
+            raise InputError("This model takes uint8 and normalizes inside. Leave out mean and std.")
         means = own.mean.flatten().tolist() if mean is None else _per_channel("mean", mean, model.channels)
         stds = own.std.flatten().tolist() if std is None else _per_channel("std", std, model.channels)
         if min(stds) <= 0:

@@ -8,7 +8,9 @@ from typing import Any
 from torch import nn
 
 from advdim.errors import InputError, first_line, suggestion
-from advdim.models.contract import Classifier, as_classifier
+from advdim.models.adapters import as_classifier
+from advdim.models.contract import Classifier
+from advdim.models.loaders.keras import is_keras
 from advdim.models.weights import load_into, open_weights
 
 
@@ -37,16 +39,17 @@ def load_function(name: str) -> Any:
 def load_factory(name: str, weights: Path | None) -> Classifier:
     factory = load_function(name)
     try:
-        network = factory if isinstance(factory, nn.Module) else factory()
+        network = factory if isinstance(factory, nn.Module) or is_keras(factory) else factory()
     except Exception as error:
         raise InputError(f"{name} failed: {type(error).__name__}: {first_line(error)}") from error
     if not callable(network):
         raise InputError(f"Expected {name} to return a model, got {type(network).__name__}.")
+    if not weights:
+        return as_classifier(network)
+    if not isinstance(network, nn.Module) or is_keras(network):
+        raise InputError(f"{name} returns no PyTorch module to put weights in. Load them in the factory.")
+    found = open_weights(weights).of_network(network.state_dict())
+    load_into(network, found.state, weights)
     model = as_classifier(network)
-    if weights:
-        if not isinstance(network, nn.Module):
-            raise InputError(f"{name} returns no PyTorch module to put weights in. Load them in the factory.")
-        found = open_weights(weights).of_network(network.state_dict())
-        load_into(network, found.state, weights)
-        model.notes.append(found.note)
+    model.notes.append(found.note)
     return model

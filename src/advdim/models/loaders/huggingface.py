@@ -48,11 +48,15 @@ def load_huggingface(name: str, classes: Sequence[str] | None, resolution: Resol
     config = _fetched(transformers.AutoConfig, name)
     if config.model_type == "timm_wrapper":
         return _timm_repository(transformers, name, config, resolution)
-    processor = _fetched(transformers.AutoImageProcessor, name)
     architecture = "".join(config.architectures or ())
-    if type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING and (
-        "ForImageClassification" not in architecture
-    ):
+    zero_shot = type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING
+    if not zero_shot and type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        raise InputError(
+            f"{name} has no classifier head: it is a {architecture or config.model_type}. For zero-shot, "
+            "name a whole CLIP or SigLIP model, with its text encoder, and give --classes."
+        )
+    processor = _fetched(transformers.AutoImageProcessor, name)
+    if zero_shot and "ForImageClassification" not in architecture:
         network = _zero_shot(transformers, name, classes)
         notes = [f"{name} classifies zero-shot, with the prompt {PROMPT.format('CLASS')!r}"]
     else:

@@ -1,0 +1,99 @@
+"""Graphs and foreign models take their images in many shapes, and some take one batch size only."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advdim.errors import InputError
+from advdim.models.contract import Classifier, Model, Resize, Resolution, Size, resolution_of, size_of
+
+CHANNELS = (1, 3)
+
+
+@dataclass(frozen=True)
+class Layout:
+    channels: int
+    size: Size | None  # None where any will do
+    channels_last: bool
+    rank: int  # 4; 3, with no axis for channels, or none for the batch; 2, flat
+    smallest: int = 1  # batch
+    largest: int | None = None
+
+    def arranged(self, images: Tensor) -> Tensor:
+        """(N, C, H, W) as the model takes it."""
+        pixels = images.permute(0, 2, 3, 1).contiguous() if self.channels_last else images
+        if self.rank == 3:
+            return images[:, 0] if self.channels == 1 else pixels[0]
+        return pixels.flatten(1) if self.rank == 2 else pixels
+
+    @property
+    def notes(self) -> list[str]:
+        order = "height, width, channels" if self.channels_last else "channels, height, width"
+        return [f"The model takes flat images, read in the order {order}."] * (self.rank == 2 < self.channels)
+
+
+def layout_of(
+    shape: Sequence[Any], name: object, resolution: Resolution | None, *, last: bool = False
+) -> Layout:
+    """From an input's shape, where all but a positive int is free. `last` is the order of a flat one."""
+    sizes = [size if type(size) is int and size > 0 else None for size in shape]
+    rank = len(sizes)
+    if rank == 3 and 3 in (sizes[0], sizes[2]):
+        sizes = [1, *sizes]
+    if len(sizes) == 4:
+        last = sizes[3] in CHANNELS and sizes[1] not in CHANNELS
+        channels, height, width = (sizes[3], *sizes[1:3]) if last else sizes[1:]
+    elif rank == 3:
+        last, (channels, height, width) = False, (1, *sizes[1:])
+    elif rank == 2 and sizes[1]:
+        channels, height, width = _unflattened(sizes[1], name, resolution)
+    else:
+        channels = 0
+    if channels not in (None, *CHANNELS):
+        raise InputError(f"{name} must take gray or RGB images, but takes the shape {tuple(shape)}.")
+    size = (height, width) if height and width else None
+    return Layout(channels or 3, size, last, rank, sizes[0] or 1, sizes[0])
+
+
+def _unflattened(count: int, name: object, resolution: Resolution | None) -> tuple[int, int, int]:
+    for channels in CHANNELS:  # no count is both a square and three times a square
+        side = math.isqrt(count // channels)
+        height, width = size_of(resolution or side)
+        if channels * height * width == count:
+            return channels, height, width
+    raise InputError(
+        f"{name} takes flat images of {count} numbers. Give their height and width as its resolution."
+    )
+
+
+class Arranged(nn.Module):
+    """Runs a model on any number of (N, C, H, W) images, whatever its layout."""
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        super().__init__()
+        self.model, self.layout = model, layout
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = []
+        for part in images.split(self.layout.largest or max(1, len(images))):
+            missing = self.layout.smallest - len(part)
+            padded = torch.cat([part, part[:1].expand(missing, -1, -1, -1)]) if missing > 0 else part
+            output = self.model(self.layout.arranged(padded))
+            scores.append((output.reshape(len(padded), -1) if output.ndim < 2 else output)[: len(part)])
+        return scores[0] if len(scores) == 1 else torch.cat(scores)
+
+
+def described(
+    network: Model, layout: Layout, before: Sequence[nn.Module], notes: Sequence[str]
+) -> Classifier:
+    return Classifier(
+        network,
+        [*([Resize(layout.size)] if layout.size else []), *before],
+        resolution=resolution_of(layout.size) if layout.size else None,
+        channels=layout.channels,
+        notes=[*notes, *layout.notes],
+    )

@@ -1,0 +1,1 @@
+"""ONNX graphs. ONNX Runtime gives every score that counts; a converted twin gives the gradient."""
