@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny  # noqa: F401
+import torch
 from conftest import COLOR_MODEL, write_photos
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -184,6 +185,29 @@ def test_a_job_is_done_again_when_what_it_needs_came_out_otherwise(tmp_path):
     assert second.notes["of"] == "2"
 
 
+def test_a_shard_that_is_lost_during_the_run_is_a_failure(tmp_path):
+    def write(folder):
+        storage.write_text(folder / "rows", "1")
+        return {}
+
+    first = Job("first", tmp_path / "a", write)
+    execute([first])
+    second = Job("second", tmp_path / "b", lambda _: (tmp_path / "a" / "rows").unlink() or {})
+    assert execute([first, second]) == {"first": "its files changed during the run"}
+
+
+def test_a_subspace_run_of_a_users_code_is_computed_again(few_photos, tmp_path):
+    def distances(gain):
+        def model(x):  # the same on noise, and on every photo but the green ones
+            green = (x[:, 1] - x[:, 0]).amin((1, 2)) > 0.02
+            return Colors()(x) + green[:, None] * torch.tensor([0, gain, 0])
+
+        options = {"resolutions": 4, "families": "dct", "k": 3, "out": tmp_path / "run"}
+        return advdim.run_subspace(model, few_photos, **options).samples["mse"].sum()
+
+    assert distances(0.0) < 0.95 * distances(5.0)
+
+
 def test_two_models_of_one_name_get_two_runs(programs, few_photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second, again = (measure(programs[n], "photos/", None).folder for n in (0, 1, 0))
@@ -277,7 +301,7 @@ def test_a_study_of_format_1_gives_its_checkpoints_their_split_and_regime(photos
     assert set(run.samples["regime"]) == {"jpeg"}
 
 
-def test_a_network_that_version_0_1_0_trained_is_not_trained_again(study, photos):
+def test_a_network_that_version_0_1_0_trained_is_not_trained_again(study):
     for record in study.glob("work/*/done.json"):
         record.write_text(json.dumps(json.loads(record.read_text())["notes"]))
     trainings = list(study.glob("work/train-*"))

@@ -40,6 +40,7 @@ class InProcess:
 
     def finish(self) -> tuple[int, Outcome]:
         place = heapq.heappop(self.ready)
+        logger.info("Running: %s, in %s", self.jobs[place].name, self.jobs[place].folder)
         with bar(self.jobs[place].name, None):
             return place, attempt(self.jobs[place])
 
@@ -71,7 +72,6 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
     with bar("All jobs", total) as advance:
         while True:
             for place in sorted(places[key] for key in order.get_ready()):
-                logger.info("Queued: %s, in %s", waiting[place].name, waiting[place].folder)
                 waiting[place].reset()
                 pool.start(place)
                 running += 1
@@ -81,6 +81,7 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
             job = waiting[place]
             if not isinstance(outcome, Exception):
                 job.mark_done(outcome)
+                logger.info("Finished: %s, with %s", job.name, outcome)
                 order.done(job.key)
                 finished.append(job.weight)
                 left = (time.monotonic() - start) * max(0.0, total / (sum(finished) or 1) - 1)
@@ -96,8 +97,9 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
                 logger.debug("The traceback of %s", job.name, exc_info=outcome)
                 total -= job.weight
             advance(job.weight)
-    return {
-        job.name: reasons.get(job.key) or f"needs {next(need for need in job.needs if not need.done).name}"
-        for job in waiting
-        if not job.done
-    }
+    return {job.name: reasons.get(job.key) or _why_undone(job) for job in every if not job.done}
+
+
+def _why_undone(job: Job) -> str:
+    need = next((need for need in job.needs if not need.done), None)
+    return f"needs {need.name}" if need else "its files changed during the run"

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from advdim import storage
 from advdim.errors import InputError
+from advdim.progress import say
 from advdim.study.checkpoints import NETWORKS, keep_networks
 from advdim.study.run import MARKER, REPORT, SUMMARY, WORK, Run, check_format
 
@@ -29,7 +30,7 @@ HEADS = (REPORT, "dataset.json", SUMMARY)
 
 def default_folder(kind: str, *sources: str) -> Path:
     """Named after `sources`. A digest stands for what the name leaves out, so v1/a.pt is not v2/a.pt."""
-    paths = [os.path.relpath(os.path.expanduser(source)) for source in sources if source]
+    paths = [os.path.normpath(source) for source in sources if source]
     names = [Path(path).name for path in paths]
     parts = [re.sub(r"[^\w.]+", "-", name).strip("-.")[:LONGEST_NAME] for name in names]
     if any(len(Path(path).parts) > 1 or len(path) > LONGEST_NAME for path in paths):
@@ -113,6 +114,7 @@ class Claim:
         if run.summary.get("failures") and (self.folder / SUMMARY).exists():
             with claimed(aside, self.kind):
                 _move_in(self.draft, aside)
+            say(f"Jobs failed, so the earlier results in {self.folder} stay as they are.")
             return replace(run, folder=aside)
         self.commit()
         _clear(aside, self.folder)

@@ -20,7 +20,7 @@ from advdim.study.settings import MeasureSettings
 
 LEAST_PHOTOS = 10  # fewer have no 90th percentile below their maximum
 LEAST_SHARE = 0.9  # of the photos read, and of the baseline's photos present: a stray file may go missing
-SAME_WITHIN = 0.98  # as a ratio of MSE: two searches of one model, at other seeds, differ by about this much
+SAME_WITHIN = 0.98  # as a ratio of MSE: one model must not fail against itself for the search's own slack
 EFFORTS = ("quick", "default", "thorough")
 DEFAULT_ATTACK = {"method": "auto", "norm": "l2", "effort": "default", "step": None, "queries": None}
 
@@ -171,6 +171,12 @@ def _shared_measure(baseline: Run, run: Run) -> str | None:
     return "distance" if alike and EFFORTS.index(new["effort"]) >= EFFORTS.index(old["effort"]) else None
 
 
+def _unfavored_pairs(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """With no labels, no loss of accuracy would show that the new model leans toward a class."""
+    both = new.drop(columns="label").merge(old[["photo"]].assign(label=old["prediction"]), on="photo")
+    return paired_rows(old, new[~new["prediction"].isin(chance.favored(both))])
+
+
 def _against(baseline: Run, run: Run, resolution: int) -> Iterator[Condition]:
     """The model fails where the whole paired interval lies on the worse side, so a value is its upper end."""
     old, new = (_strongest(r[r["resolution"] == resolution]) for r in pairing.identified(baseline, run))
@@ -183,16 +189,16 @@ def _against(baseline: Run, run: Run, resolution: int) -> Iterator[Condition]:
     if not shared.passed:
         return
     column, differing = _shared_measure(baseline, run), pairing.differences(baseline, run)
-    result = paired_results(pairs, column or "mse")
-    few = f"an interval needs {bootstrap.LEAST_IMAGES} photos that both models get right"
+    labelled = [side.summary["data"]["labelled"] for side in (baseline, run)]
+    result = paired_results(pairs if any(labelled) else _unfavored_pairs(old, new), column or "mse")
+    few = f"an interval needs {bootstrap.LEAST_IMAGES} photos that both models get right and the attack fools"
 
     def unless_worse(name: str, key: str, limit: float, words: str, spec: str) -> Condition:
         value, low, high = (result[key + end] for end in ("", "_low", "_high"))
-        if result["pairs"] < bootstrap.LEAST_IMAGES and math.isinf(high):
-            return _unknown(name, limit, few)
+        if math.isinf(high):
+            return _unknown(name, limit, few if math.isinf(low) else "the attack failed on too many photos")
         return _at_least(name, high, limit, words.format(f"{value:{spec}} ({low:{spec}} to {high:{spec}})"))
 
-    labelled = [side.summary["data"]["labelled"] for side in (baseline, run)]
     if all(labelled):
         words = f"accuracy is {result['accuracy_second']:.1%} against the baseline's "
         words += f"{result['accuracy_first']:.1%}, a change of {{}}"

@@ -1,5 +1,6 @@
 """A user's own model and photos, made ready for `measure` and `subspace`."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +29,7 @@ from advdim.study.reuse import fingerprint as fingerprint
 from advdim.study.reuse import source_key
 from advdim.study.settings import OfModel
 
+logger = logging.getLogger(__name__)
 # Accuracy is checked before any attack on this many photos, and on more while it looks like chance: a small
 # class may be missing from the first ones.
 CHECKED, MOST_CHECKED = 48, 480
@@ -191,6 +193,10 @@ def prepare(settings: OfModel, model: Model | None, *, spare: int = 0) -> Target
         for label, index in mapping.items():
             shown[index] = label
     target = replace(target, outputs=mapping, mapping_rule=rule, class_names=shown)
+    logger.info(
+        "%d photos of the split %s, at %s px, on %s", len(photos), split or "all", resolutions, device
+    )
+    logger.info("The model has %d outputs. Labels are mapped by: %s", classes, rule or "none")
     if mapping and not settings.allow_chance:
         _refuse_chance(target)
     return target
