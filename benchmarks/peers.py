@@ -17,6 +17,7 @@ sys.modules.setdefault("visdom", SimpleNamespace(Visdom=None))  # type: ignore[a
 from adv_lib import attacks  # noqa: E402
 
 Peer = Callable[..., Tensor]
+ORDERS = {"l2": 2, "linf": float("inf"), "l1": 1, "l0": 0}
 
 
 def ddn(steps: int, *, levels: int | None = None) -> Peer:
@@ -24,7 +25,23 @@ def ddn(steps: int, *, levels: int | None = None) -> Peer:
 
 
 def fmn(steps: int, norm: str = "l2") -> Peer:
-    return partial(attacks.fmn, steps=steps, norm={"l2": 2, "linf": float("inf"), "l1": 1, "l0": 0}[norm])
+    return partial(attacks.fmn, steps=steps, norm=ORDERS[norm], α_init=10 if norm == "linf" else 1)
+
+
+def primal_dual(steps: int, norm: str) -> Peer:
+    if norm == "l2":
+        return partial(attacks.pdgd, num_steps=steps)
+    return partial(attacks.pdpgd, num_steps=steps, norm=ORDERS[norm])
+
+
+def sigma_zero(steps: int) -> Peer:
+    return partial(attacks.sigma_zero, num_steps=steps)
+
+
+def in_norm(steps: int, norm: str) -> dict[str, Peer]:
+    """adversarial-library's best for untargeted attacks in a norm."""
+    second = {"l2": ("DDN", ddn(steps)), "l0": ("sigma-zero", sigma_zero(steps))}
+    return dict([("FMN", fmn(steps, norm)), second.get(norm, ("PDPGD", primal_dual(steps, norm)))])
 
 
 def alma(steps: int) -> Peer:

@@ -1,22 +1,22 @@
 """What the attack benchmarks share: a model with its images, and timed attacks on them."""
 
-import os
-import tempfile
+import copy
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 import torch
+from peers import ORDERS
 from torch import Tensor, nn
 
 import advdim
 from advdim import devices
 
 T = TypeVar("T")
-ORDERS = {"l2": 2, "linf": torch.inf, "l1": 1, "l0": 0}
+SHIFT = 8  # px
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -54,17 +54,29 @@ class Workload:
         weights: str | Path | None = None,
         seed: int = 0,
     ) -> "Workload":
-        """Where `source` has too few such images, they repeat."""
+        """Where `source` has too few such images, shifted and mirrored views of them make up the rest."""
         device = devices.resolve(None)
         model = advdim.load_model(name, weights=weights).requires_grad_(False).to(device)
-        data = advdim.load_images(source, resolution, limit=4 * count, seed=seed)
-        logits = torch.cat([model(part.to(device)).cpu() for part in data.images.split(16)])
-        right, classes = (logits.argmax(1) == data.labels).nonzero()[:, 0], logits.shape[1]
-        right = right[torch.arange(count) % len(right)]
-        labels = data.labels[right]
+        data = advdim.load_images(source, resolution, limit=2 * count, seed=seed)
+        photos, truth, kept, answers = data.images.to(device), data.labels.to(device), [], []
+        padded = nn.functional.pad(photos, (SHIFT,) * 4, "reflect")
+        places = torch.randperm(2 * (2 * SHIFT + 1) ** 2, generator=torch.Generator().manual_seed(seed))
+        for place in [None, *places.tolist()]:
+            top, left = (SHIFT, SHIFT) if place is None else divmod(place // 2, 2 * SHIFT + 1)
+            views = padded[..., top : top + resolution, left : left + resolution]
+            views = views.flip(3) if place and place % 2 else views.contiguous()
+            logits = torch.cat([model(part) for part in views.split(16 if views.is_cpu else 100)])
+            kept.append(views[logits.argmax(1) == truth])
+            answers.append(truth[logits.argmax(1) == truth].cpu())
+            if sum(map(len, kept)) >= count:
+                break
+        labels, classes = torch.cat(answers)[:count], logits.shape[1]
         shift = torch.randint(1, classes, labels.shape, generator=torch.Generator().manual_seed(seed))
-        tensors = (data.images[right], labels, (labels + shift * targeted) % classes)
+        tensors = (torch.cat(kept)[:count], labels, (labels + shift * targeted) % classes)
         return cls(model, *(tensor.to(device) for tensor in tensors), classes, targeted)
+
+    def first(self, count: int) -> "Workload":
+        return replace(self, images=self.images[:count], labels=self.labels[:count], goal=self.goal[:count])
 
     @cached_property
     def batch(self) -> int:
@@ -76,8 +88,11 @@ class Workload:
             once = min(timed(lambda: torch.autograd.grad(self.model(x).sum(), x))[1] for _ in range(2))
             return once * -(-count // size)
 
-        sizes = {-(-count // parts) for parts in (1, 2, 3, 4, 8, 16, 32, 64)}
-        return min(sorted(size for size in sizes if size * self.images[0].numel() <= 2**26), key=seconds)
+        sizes = {
+            -(-count // parts) for parts in ((1, 2, 3, 4, 8, 16, 32, 64) if self.images.is_cpu else (1, 2))
+        }
+        most = 2**24 if self.images.is_cpu else 2**28
+        return min(sorted(size for size in sizes if size * self.images[0].numel() <= most), key=seconds)
 
     def theirs(self, peer: Callable[..., Tensor], norm: str = "l2") -> tuple[Tensor, float]:
         """Distances and seconds. An example counts if it fools the model at all, and checking it is free."""
@@ -92,11 +107,9 @@ class Workload:
         return torch.cat(distances).cpu(), seconds
 
     def ours(self, **settings: object) -> tuple[Tensor, float]:
-        """Its seconds include diagnosis, speed trials, the spot check and verification."""
-        target = self.goal if self.targeted else None
-        with tempfile.TemporaryDirectory() as cache:
-            os.environ["ADVDIM_CACHE"] = cache  # so that no speed trial is remembered
-            result, seconds = timed(
-                lambda: advdim.attack(self.model, self.images, self.labels, target=target, **settings)
-            )
-        return result.distance.cpu(), seconds
+        """Its seconds include diagnosis, recording, the audit and verification."""
+        target, model = self.goal if self.targeted else None, copy.deepcopy(self.model)  # with no graph kept
+        self.result, seconds = timed(
+            lambda: advdim.attack(model, self.images, self.labels, target=target, **settings)
+        )
+        return self.result.distance.cpu(), seconds

@@ -7,7 +7,6 @@ from torch import nn
 from truth import assert_near, convnet, linear, on_grid, optimum
 
 import advdim
-from advdim.attacks import automatic, blackbox
 from advdim.attacks.attacker import Attacker
 
 
@@ -128,33 +127,6 @@ def test_a_saturated_network_gets_remedies():
     gains = (net[1].weight.diff(dim=0) * (2 * images.flatten(1) - 1) * model(images).diff().sign()).detach()
     # Flipping every pixel that helps, each by the 0.525 that it takes, would surely do.
     assert result.success.all() and (result.distance < 0.525 * (gains > 0).sum(1).sqrt()).all()
-
-
-@pytest.mark.parametrize(("suspects", "loose", "remedied"), [(5, 0, 0), (2, 1, 1), (5, 1, 10)])
-def test_a_restart_clears_suspects_unless_it_shows_a_loose_distance(monkeypatch, suspects, loose, remedied):
-    def suspect(self, ledger, rows, predicted):
-        ledger.distance[:loose] *= 3
-        return rows < suspects
-
-    model, images, treated = linear(classes=2), 0.4 + 0.2 * torch.rand(10, 3, 4, 4), []
-    monkeypatch.setattr(automatic.Automatic, "_suspect", suspect)
-    monkeypatch.setattr(automatic.Automatic, "_remedies", lambda self, ledger, rows: treated.extend(rows))
-    assert advdim.attack(model, images).findings["poor_fit"] == suspects
-    assert len(treated) == remedied
-
-
-def test_the_spot_check_catches_a_misleading_gradient(monkeypatch):
-    decoy, real, images = linear(classes=2), linear(classes=2), 0.45 + 0.1 * torch.rand(4, 3, 4, 4)
-
-    def model(x):
-        path = 0.3 * real(x) + decoy(x)
-        return real(x).detach() + path - path.detach()
-
-    monkeypatch.setattr(blackbox, "SPOT_SHARE", 10)
-    monkeypatch.setattr(automatic, "PLAUSIBLE", (0, torch.inf))
-    result = advdim.attack(model, images)
-    assert "spot_check" in result.findings
-    assert_near(result.distance, optimum(real, images), 0.1)
 
 
 def test_two_linear_classes_do_not_make_a_linear_model():

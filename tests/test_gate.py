@@ -140,7 +140,7 @@ def test_nor_does_it_pass_a_model_with_no_gradient(few_photos, tmp_path, monkeyp
     def opaque(x):
         return torch.from_numpy(x.detach().numpy().mean((2, 3))[:, ::-1] * 10)
 
-    monkeypatch.setattr("advdim.attacks.automatic.FREE_QUERIES", 200)
+    monkeypatch.setattr("advdim.attacks.auto.FREE_QUERIES", (50, 200))
     options = {"resolutions": 2, "fail_under": 1e-9}
     run = measure(opaque, few_photos, tmp_path / "run", method="hopskipjump", queries=100, **options)
     assert unmet(run) == ["gradient"] and "no gradient" in run.summary["answer"]

@@ -9,7 +9,6 @@ import torch
 
 from advdim import InputError, cli
 from advdim.study.cluster import demand
-from advdim.study.jobs import Job
 
 # Ray runs only where loopback is all that it can reach, and none of its processes outlives the test.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -31,15 +30,14 @@ def test_rows_from_ray_match_a_local_run(scenario, tmp_path):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
-def test_jobs_ask_for_what_keeps_every_gpu_busy(monkeypatch):
+def test_workers_ask_for_what_keeps_every_gpu_busy(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
-    job, gpu, cpu = Job("", Path(), dict), torch.device("cuda"), torch.device("cpu")
+    gpu, cpu = torch.device("cuda"), torch.device("cpu")
     nodes = [{"CPU": 16, "GPU": 8}, {"CPU": 64, "GPU": 4}, {"CPU": 32}]
-    assert demand(job, nodes, gpu) == {"num_gpus": 1, "num_cpus": 2}
-    assert demand(job, nodes, cpu) == {"num_gpus": 0, "num_cpus": 4}
-    assert demand(Job("", Path(), dict, gpu=False), nodes, gpu)["num_gpus"] == 0
+    assert demand(nodes, gpu) == {"num_gpus": 1, "num_cpus": 2}
+    assert demand(nodes, cpu) == {"num_gpus": 0, "num_cpus": 4}
     with pytest.raises(InputError, match="no node with a GPU"):
-        demand(job, nodes[2:], gpu)
+        demand(nodes[2:], gpu)
 
 
 @pytest.mark.parametrize(

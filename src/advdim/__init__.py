@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from advdim import bounds as bounds
     from advdim.analysis.localization import localize as localize
-    from advdim.attacks import subspaces as subspaces
     from advdim.attacks.api import attack as attack
+    from advdim.attacks.constraints import subspaces as subspaces
     from advdim.loading import load_images as load_images
     from advdim.models.loading import load_model as load_model
 
 # Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
-_MODULES = {"bounds": "bounds", "subspaces": "attacks.subspaces"}
+_MODULES = {"bounds": "bounds", "subspaces": "attacks.constraints.subspaces"}
 _NAMES = {
     "attack": "attacks.api",
     "tune_step": "attacks.api",
     "AttackResult": "attacks.result",
-    "PGD": "attacks.pgd",
-    "SimBA": "attacks.simba",
-    "Square": "attacks.square",
-    "HopSkipJump": "attacks.hopskipjump",
+    "PGD": "attacks.algorithms.pgd",
+    "SimBA": "attacks.algorithms.simba",
+    "Square": "attacks.algorithms.square",
+    "HopSkipJump": "attacks.algorithms.hopskipjump",
     "InputError": "errors",
     "load_images": "loading",
     "load_model": "models.loading",

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 
+from advdim import memory
 from advdim.errors import InputError, first_line
 
 
@@ -28,7 +28,7 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available()
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -54,14 +54,22 @@ def true_float32() -> Iterator[None]:
     backends: Any = torch.backends
     kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     kernels += [backends.mkldnn.matmul, backends.mkldnn.conv]
-    loose = [(k, k.fp32_precision) for k in kernels if k.fp32_precision in ("tf32", "bf16")]
+    before = [(kernel, kernel.fp32_precision) for kernel in kernels]
+    # cuDNN also has an older switch. Reading it, as `cudnn.flags` does, fails unless the two agree.
+    switched = backends.cudnn.conv.fp32_precision == backends.cudnn.rnn.fp32_precision == "tf32"
     try:
-        for kernel, _ in loose:
-            kernel.fp32_precision = "ieee"
+        if switched:
+            backends.cudnn.allow_tf32 = False
+        for kernel in kernels:
+            if kernel.fp32_precision in ("tf32", "bf16"):
+                kernel.fp32_precision = "ieee"
         yield
     finally:
-        for kernel, precision in loose:
-            kernel.fp32_precision = precision
+        if switched:
+            backends.cudnn.allow_tf32 = True
+        for kernel, precision in before:
+            if kernel.fp32_precision != precision:
+                kernel.fp32_precision = precision
 
 
 @contextmanager

@@ -9,24 +9,31 @@ import torch
 from torch import Tensor
 
 from advdim import devices
-from advdim.attacks import subspaces
-from advdim.attacks.attacker import Attacker, Method, resolve_method
-from advdim.attacks.constraints import Constraints
-from advdim.attacks.inputs import as_float, checked_classes, checked_images
-from advdim.attacks.pgd import PGD
+from advdim.attacks.algorithms.pgd import PGD
+from advdim.attacks.algorithms.registry import Method, resolve_method
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.auto import EFFORTS, Job
+from advdim.attacks.constraints import subspaces
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.feeding import ahead
+from advdim.attacks.findings import Verdict, shared
+from advdim.attacks.inputs import as_float, check_logits, checked_classes, checked_images
 from advdim.attacks.result import AttackResult
-from advdim.attacks.rowwise import NORMS, dot
-from advdim.attacks.search import EFFORTS
+from advdim.attacks.rowwise import NORMS
 from advdim.bounds.quantile import quantile
 from advdim.errors import InputError, choose
 from advdim.models.contract import Model, device_of
 
-STEP_GRID = (0.003, 0.01, 0.03, 0.1)
+STEP_GRID = (0.003, 0.01, 0.03, 0.1)  # the paper's step, and its neighbors
+CPU_CHUNK = 2**27  # bytes of images
+CHUNK_SHARE = 1 / 40  # of a card: the remedies hold a dozen tensors of this size
 
 
 def chunk_size(dimension: int, device: torch.device) -> int:
     """Attacks held on the device at once, so that working memory does not grow with their number."""
-    return max(1, 2 ** (28 if device.type == "cuda" else 24) // dimension)
+    on_gpu = device.type == "cuda"
+    room = CHUNK_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else CPU_CHUNK
+    return max(1, int(room) // (4 * dimension))
 
 
 def attack(
@@ -68,8 +75,8 @@ def attack(
     if subspace is not None and not isinstance(subspace, subspaces.Subspace):
         subspace = subspaces.basis(subspace)
     constraints = Constraints(choose("norm", norm, NORMS), quantize, subspace, box)
-    effort, method = choose("effort", effort, EFFORTS), resolve_method(method, constraints)
-    if effort != "default" and method != "auto":
+    effort = choose("effort", effort, EFFORTS)
+    if resolve_method(method, constraints) and effort != "default":
         raise InputError("effort applies to method 'auto' only.")
     where = devices.resolve(device or device_of(model) or images.device)
 
@@ -83,18 +90,21 @@ def attack(
         prediction = torch.zeros(count, dtype=torch.long, device=home)
         attacked = prediction > 0
     findings: Counter[str] = Counter()
+    verdict: Verdict | None = None
     if count:
-        attacker = Attacker(model, as_float(images[:8], where, box=box), attacks=count, batch_size=batch_size)
+        attacker = Attacker(model, as_float(images[:1], where, box=box), attacks=count, batch_size=batch_size)
         findings.update(dict.fromkeys(attacker.diagnosis.findings, count))
         classes = attacker.diagnosis.classes
         labels = None if labels is None else checked_classes("labels", labels, count, classes)
         target = None if target is None else checked_classes("target", target, count, classes)
-        chunk = chunk_size(images[0].numel(), where)
-        for start in range(0, count, chunk):
-            rows = slice(start, start + chunk)
+        # Chunks interleave, so that the first is a fair sample for the audit even of sorted images.
+        parts = -(-count // chunk_size(images[0].numel(), where))
+        chunks = ahead((images[first::parts] for first in range(parts)), where)
+        for first, pixels in enumerate(chunks):
+            rows = slice(first, count, parts)
             with attacker.holding(seed):
-                x = as_float(images[rows], where, box=box)
-                logits = attacker.logits(x)
+                x = as_float(pixels, where, box=box)
+                logits = check_logits(attacker.logits(x), range(count)[rows])
                 own = logits.argmax(1)
                 truth = own if labels is None else labels[rows].to(where)
                 goal = truth if target is None else target[rows].to(where)
@@ -106,13 +116,13 @@ def attack(
                     logits=logits,
                     method=method,
                     constraints=constraints,
-                    effort=effort,
+                    job=Job(effort, len(x) / count, shared(verdict)),
                     seed=seed,
                 )
-                change = ledger.examples - x
+                verdict = ledger.notes.get("audit", verdict)
                 adversarial[rows] = (ledger.examples * 255).round() if keep_bytes else ledger.examples
                 distance[rows], steps[rows], prediction[rows] = ledger.distance, ledger.steps, own
-                mse[rows] = (dot(change, change) / x[0].numel()).where(ledger.distance.isfinite(), torch.inf)
+                mse[rows] = ledger.mse(x)
                 attacked[rows] = own == truth if target is None else (own != goal) & (truth != goal)
                 findings.update(ledger.findings)
     return AttackResult(
@@ -125,6 +135,7 @@ def attack(
         constraints.norm,
         quantize,
         dict(findings),
+        verdict,
     )
 
 

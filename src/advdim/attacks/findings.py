@@ -1,8 +1,9 @@
 """What a report says for each diagnostic: what was seen, and what was done about it."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
+SAMPLE = 8  # images in an audit. Where other starts help at all, they help about every second one
 FINDINGS = {
     "probabilities": ("The model returns probabilities.", "The logits behind them were attacked."),
     "random": (
@@ -17,24 +18,39 @@ FINDINGS = {
         "No gradient crosses the model's preprocessing.",
         "The preprocessing was given a linear gradient.",
     ),
+    "twin": (
+        "The model gives no gradient of its own.",
+        "The search took that of a differentiable twin, and the outputs of the model itself.",
+    ),
+    "wrong_gradient": (
+        "The gradient disagrees with finite differences.",
+        "It was replaced with one that agrees.",
+    ),
+    "misleading": (
+        "The gradient disagrees with finite differences, and could not be repaired.",
+        "A gradient-free search went on from its examples.",
+    ),
     "ranked": (
         "The model takes medians or sorts, so its gradient holds for tiny steps only.",
-        "Every image got smoothed gradients and restarts.",
+        "Every image got blurred gradients and restarts.",
     ),
     "no_gradient": ("The model gives no usable gradient.", "A gradient-free search was used."),
     "poor_fit": (
-        "The gradient vanished, misjudged the distance or led nowhere.",
-        "Those images got a restart from noise and, unless it agreed, smoothed gradients, large steps and "
-        "starts from other classes.",
+        "The gradient vanished or led nowhere.",
+        "Those images got blurred gradients, restarts from noise and from other classes and, if need be, a "
+        "gradient-free search.",
     ),
     "no_room": (
         "The first search found no example inside the subspace, which may hold none.",
         "Those images got a restart from noise, with large steps.",
     ),
+    "audit": (
+        "The audit found smaller examples from other starts.",
+        "Every image got long searches with blurred gradients, from noise and from other classes.",
+    ),
     "spot_check": (
         "A gradient-free spot check beat the gradient search.",
-        "The images of its batch got the remedies for a poor fit, and a gradient-free search if it won "
-        "again.",
+        "The images of its batch got those searches, and a gradient-free search if it won again.",
     ),
     "outdone": (
         "A gradient-free spot check beat the chosen method.",
@@ -43,6 +59,39 @@ FINDINGS = {
 }
 
 
+class Verdict(TypedDict):
+    """Of an audit."""
+
+    images: int  # in its sample
+    gains: list[float]  # the share by which each pass over the sample lowered its geometric-mean distance
+    rounds: int  # of the remedies, which every image then got
+    settled: bool  # whether the last pass gained too little to matter
+
+
+def shared(verdict: Verdict | None) -> Verdict | None:
+    """The verdict, if its sample was full and it can stand for the rest of the job."""
+    return verdict if verdict and verdict["images"] >= SAMPLE else None
+
+
+def audit_sentence(verdict: Verdict) -> str:
+    images, gains, rounds = verdict["images"], verdict["gains"], verdict["rounds"]
+    first = (
+        f"An audit searched {images} image{'s' * (images != 1)} again, from noise with blurred gradients and "
+        f"from an image of another class. That lowered the geometric-mean distance by {gains[0]:.1%}"
+    )
+    if not rounds:
+        return f"{first}, too little to change the answer."
+    return (
+        f"{first}, so every image got {rounds} round{'s' * (rounds != 1)} of longer searches from such "
+        f"starts. One more, on the sample, gained {gains[-1]:.1%}"
+        f"{'' if verdict['settled'] else ': smaller examples remain'}."
+    )
+
+
 def loose(networks: Iterable[Mapping[str, Any]]) -> bool:
     """Whether any network of a run's summary has distances that say little about the least."""
-    return any(name in network["findings"] for network in networks for name in ("no_gradient", "outdone"))
+    return any(
+        name in network["findings"]
+        for network in networks
+        for name in ("no_gradient", "misleading", "outdone")
+    )

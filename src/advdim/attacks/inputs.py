@@ -1,5 +1,6 @@
 """Checks on the tensors that a caller passes, with errors that name the fix."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from advdim.errors import InputError
 from advdim.limits import check_resolution
 
+NAMED = 5  # images in a message
 ROUNDING = 1e-5  # how far outside [0,1] resizing or arithmetic may leave a pixel
 
 
@@ -47,8 +49,20 @@ def as_float(images: Tensor, device: torch.device, *, box: bool = True) -> Tenso
     with torch.inference_mode(False):
         pixels = images.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
         if images.dtype == torch.uint8:
-            return pixels.div_(255)
+            return pixels.div_(pixels.new_full((), 255))  # by a number, a GPU would round otherwise
         return pixels.clamp_(0, 1) if box else pixels
+
+
+def check_logits(logits: Tensor, names: Sequence[object]) -> Tensor:
+    """The logits of clean images. NaN would be read as the first class, and as a model that nothing fools."""
+    broken = (logits.isnan().any(1) | logits.amax(1).isinf()).nonzero()[:, 0].tolist()
+    if broken:
+        listed = ", ".join(str(names[row]) for row in broken[:NAMED]) + ", ..." * (len(broken) > NAMED)
+        raise InputError(
+            f"The model returns NaN or infinite scores for {len(broken)} of {len(logits)} clean images: "
+            f"{listed}. It must take pixels in [0,1]."
+        )
+    return logits
 
 
 def checked_classes(name: str, values: Any, count: int, classes: int | None) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from advdim.attacks.findings import FINDINGS
+from advdim.attacks.findings import FINDINGS, Verdict, audit_sentence
 from advdim.bounds.quantile import Estimate, quantile
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
@@ -24,6 +24,7 @@ class AttackResult:
     norm: str
     quantized: bool
     findings: dict[str, int]  # images concerned, for each diagnostic that fired
+    audit: Verdict | None = None  # of the method auto
 
     @property
     def success(self) -> Tensor:
@@ -64,6 +65,7 @@ class AttackResult:
         lines = [f"{fooled} of {count} attacked images fooled ({len(self.mse)} given)"]
         lines.append(f"MSE90 {self.mse_at(0.9)}")
         lines.append(f"{self.norm} distance at 90% {self.distance_at(0.9)}")
+        lines += [audit_sentence(self.audit)] if self.audit else []
         return "\n".join(lines + [" ".join(FINDINGS[name]) for name in self.findings])
 
     def _repr_html_(self) -> str:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from advdim.attacks import subspaces
 from advdim.attacks.attacker import Attacker
+from advdim.attacks.constraints import subspaces
 from advdim.attacks.rowwise import unit
 
 PASSES = 6

@@ -1,9 +1,11 @@
 """The section that says how the distances were checked."""
 
-from advdim.attacks.findings import FINDINGS
+from advdim.attacks.findings import FINDINGS, audit_sentence
 from advdim.report.account import plain_table
 from advdim.report.blocks import Plot, Section, Table
 from advdim.study.run import Run
+
+SHOWN_AUDITS = 8  # more are folded away
 
 
 def checks(run: Run) -> Section:
@@ -23,6 +25,16 @@ def checks(run: Run) -> Section:
         "is an upper bound: a better attack can only lower it. An image that was not fooled has an "
         "infinite distance and stays in every count."
     ]
+    audits = [
+        {"network": f"{n['model']}, {n['regime']}, {n['resolution']} px", "audit": audit_sentence(verdict)}
+        for n in networks
+        for verdict in n.get("audits", ())
+    ]
+    if len(audits) == 1:
+        blocks.append(audits[0]["audit"])
+    elif audits:
+        caption = "Each set of attacks was audited on a sample of its images."
+        blocks.append(plain_table("audits", caption, audits, folded=len(audits) > SHOWN_AUDITS))
     checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
     if checked:
         beaten = any({"spot_check", "outdone"} & n["findings"].keys() for n in networks)

@@ -13,10 +13,11 @@ import pandas as pd
 import torch
 
 from advdim import storage
+from advdim.attacks.algorithms.pgd import PGD
+from advdim.attacks.algorithms.registry import NAMED, Method, resolve_method
 from advdim.attacks.api import STEP_GRID, best_step, chunk_size
-from advdim.attacks.attacker import NAMED, Attacker, Method, resolve_method
-from advdim.attacks.constraints import Constraints
-from advdim.attacks.pgd import PGD
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.constraints.feasible import Constraints
 from advdim.data.collection import Photo
 from advdim.models.contract import Model
 from advdim.study.jobs import Job, job_folder
@@ -26,6 +27,7 @@ from advdim.study.settings import Attacking
 
 MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
 GALLERY = 3
+CPU_SHARD, GPU_SHARD = 64, 8192  # attacks: up to a minute's work, which is what a kill may lose
 TUNING_IMAGES = 48
 Read = tuple[np.ndarray, dict[str, str]]  # the readable photos as uint8, and why the others are not
 
@@ -144,10 +146,11 @@ def attack_jobs(
     """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
     per_image = recipe.untargeted + len(recipe.targets)
     queue = chunk_size(3 * subject.resolution**2, subject.device)
-    size = max(1, min(queue, 64 if subject.device.type == "cpu" else 8192) // per_image)
+    size = max(1, min(queue, CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD) // per_image)
     needs = (*subject.needs, *filter(None, [tuning]))
 
-    def job(start: int) -> Job:
+    def job(start: int, first: Job | None) -> Job:
+        """The `first` shard, a random sample like any other, holds the audit whose verdict all share."""
         shard = photos[start : start + size]
 
         def run(folder: Path) -> dict[str, Any]:
@@ -169,6 +172,9 @@ def attack_jobs(
                 pixels,
                 subject.labels(kept),
                 actual,
+                names=[photo.name for photo in kept],
+                whole=len(photos) <= size,
+                verdict=first.notes.get("audit") if first else None,
                 keep_examples=GALLERY * (start == 0),
                 save_as=path if save else None,
                 oracle=oracle,
@@ -195,9 +201,8 @@ def attack_jobs(
                     folder / "gallery.parquet",
                     _gallery(attacker, pixels, names, outcome.examples).assign(**about),
                 )
-            precision = (
-                {"precision": attacker.fast.at(recipe.effort).precision} if recipe.method == "auto" else {}
-            )
+            copies = attacker.copies if recipe.method == "auto" and recipe.effort != "thorough" else None
+            precision = {"precision": copies.fast.precision} if copies else {}
             return outcome.notes | precision | {"skipped": skipped}
 
         identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
@@ -205,7 +210,7 @@ def attack_jobs(
             subject.key,
             subject.title,
             identity,
-            start == 0,
+            (start == 0, len(photos) <= size, first and first.key),
             repr(recipe),
             variant,
             save,
@@ -218,10 +223,17 @@ def attack_jobs(
         cost = len(shard) * steps * (recipe.untargeted + 2.5 * len(recipe.targets))
         name = f"{purpose}: {subject.title}, images {start + 1}-{start + len(shard)}"
         return Job(
-            name, job_folder(work, "attack", *parts), run, needs, cost, (subject.model, subject.resolution)
+            name,
+            job_folder(work, "attack", *parts),
+            run,
+            (*needs, *filter(None, [first])),
+            cost,
+            (subject.model, subject.resolution),
         )
 
-    return [job(start) for start in range(0, len(photos), size)]
+    jobs = [job(0, None)] if photos else []
+    audited = jobs[0] if jobs and recipe.method == "auto" else None
+    return jobs + [job(start, audited) for start in range(size, len(photos), size)]
 
 
 def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
@@ -232,7 +244,8 @@ def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
     }
     precision = next((note["precision"] for note in notes if "precision" in note), "float32")
     about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
-    return about | totals | {"findings": dict(findings), "search_precision": precision}
+    audits = [note["audit"] for note in notes if note.get("audit")]
+    return about | totals | {"findings": dict(findings), "search_precision": precision, "audits": audits}
 
 
 def _gallery(

@@ -1,9 +1,11 @@
 """A pool of Ray workers. They read and write the run folder themselves, and send back only notes."""
 
+import heapq
 import logging
 import os
 import pickle
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,6 +21,7 @@ from advdim.study.jobs import Job
 from advdim.study.settings import MeasureSettings, StudySettings
 
 LOCAL = "local"
+MOST_CPUS = 4  # that a job gains from
 RETRIES = 3  # of a job whose worker was lost
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,7 +30,7 @@ PRIVATE = {
     "http_proxy": "off://off",
     "no_proxy": "127.0.0.1,localhost",
 }
-_loaded: dict[str, Sequence[Job]] = {}  # in a worker: the plan, which keeps a network ready between its jobs
+ASKED_AHEAD = 64  # workers that wait for room at once
 
 
 @contextmanager
@@ -71,9 +74,9 @@ def _connect(ray: Any, address: str) -> None:
         ray.init(LOCAL, include_dashboard=False, **quiet)
 
 
-def demand(job: Job, nodes: Sequence[dict[str, float]], device: torch.device) -> dict[str, int]:
-    """What a job asks of Ray, cut to our own threads and to what each node has for one of its GPUs."""
-    gpus = int(job.gpu and device.type == "cuda")
+def demand(nodes: Sequence[dict[str, float]], device: torch.device) -> dict[str, int]:
+    """What a worker asks of Ray, cut to our own threads and to what each node has for one of its GPUs."""
+    gpus = int(device.type == "cuda")
     shares = [
         node["CPU"] / (node["GPU"] if gpus else 1)
         for node in nodes
@@ -81,12 +84,18 @@ def demand(job: Job, nodes: Sequence[dict[str, float]], device: torch.device) ->
     ]
     if not shares:
         raise InputError(f"The Ray cluster has no node with a {'GPU. Pass --device cpu' if gpus else 'CPU'}.")
-    return {"num_gpus": gpus, "num_cpus": max(1, min(job.cpus, torch.get_num_threads(), int(min(shares))))}
+    return {"num_gpus": gpus, "num_cpus": max(1, min(MOST_CPUS, torch.get_num_threads(), int(min(shares))))}
 
 
 class RayPool:
+    """Workers live as long as the pool, one for each GPU, and keep their latest network and its graphs."""
+
     def __init__(self, ray: Any, device: torch.device) -> None:
-        self.ray, self.device, self.running = ray, device, dict[Any, int]()
+        self.ray, self.device = ray, device
+        self.idle: list[Any] = []
+        self.awaited: dict[
+            Any, tuple[Any, int | None]
+        ] = {}  # each answer's worker, and its job unless it is starting
         self.nodes = {
             node["NodeID"]: node for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]
         }
@@ -128,29 +137,46 @@ class RayPool:
                 f"The model cannot be sent to Ray ({first_line(error)}). Name it as file.py:factory."
             ) from error
         self.jobs, self.plan, self.name = jobs, self.ray.put(plan), uuid.uuid4().hex
-        self.task = self.ray.remote(
-            max_retries=RETRIES, **({"max_calls": 1} if self.device.type == "cuda" else {})
-        )(_work)
+        self.ready, self.losses = list[int](), Counter[int]()
 
     def start(self, place: int) -> None:
-        job = self.jobs[place]
-        needs = demand(job, [node["Resources"] for node in self.nodes.values()], self.device)
-        task = self.task.options(name=job.name, **needs)
-        self.running[
-            task.remote(self.name, self.plan, place, needs["num_cpus"], Path.cwd(), self.proxies)
-        ] = place
+        heapq.heappush(self.ready, place)
 
     def finish(self) -> tuple[int, Outcome]:
-        (answer,), _ = self.ray.wait(list(self.running))
-        place = self.running.pop(answer)
-        try:
-            return place, self.ray.get(answer)
-        except self.ray.exceptions.RayError as error:
-            return place, error
+        while True:
+            self._hand_out()
+            (answer,), _ = self.ray.wait(list(self.awaited))
+            worker, place = self.awaited.pop(answer)
+            try:
+                outcome = self.ray.get(answer)
+            except self.ray.exceptions.RayError as error:
+                self.ray.kill(worker)
+                if place is None and self.ready:  # a worker that cannot start counts against the next job
+                    place = heapq.heappop(self.ready)
+                if place is not None:
+                    self.losses[place] += 1
+                    if self.losses[place] > RETRIES:
+                        return place, error
+                    self.start(place)
+                continue
+            self.idle.append(worker)
+            if place is not None:
+                return place, outcome
+
+    def _hand_out(self) -> None:
+        """The worker that finished last gets the earliest job, which is likely of the same network."""
+        while self.ready and self.idle:
+            worker, place = self.idle.pop(), heapq.heappop(self.ready)
+            self.awaited[worker.work.remote(self.name, self.plan, place)] = worker, place
+        needs = demand([node["Resources"] for node in self.nodes.values()], self.device)
+        starting = sum(place is None for _, place in self.awaited.values())
+        for _ in range(min(len(self.ready), ASKED_AHEAD) - starting):
+            worker = self.ray.remote(**needs)(_Worker).remote()
+            self.awaited[worker.settle.remote(needs["num_cpus"], Path.cwd(), self.proxies)] = worker, None
 
     def cancel(self) -> None:
-        for answer in self.running:
-            self.ray.cancel(answer, force=True)
+        for worker in (*self.idle, *(worker for worker, _ in self.awaited.values())):
+            self.ray.kill(worker)
 
 
 def _enter(folder: Path) -> None:
@@ -163,20 +189,22 @@ def _first_unseen(folder: Path, paths: Sequence[Path]) -> Path | None:
     return next((path for path in paths if not path.exists()), None)
 
 
-def _work(
-    name: str, plan: bytes, place: int, threads: int, folder: Path, proxies: dict[str, str | None]
-) -> Outcome:
-    _enter(folder)
-    torch.set_num_threads(threads)
-    if os.environ.get("http_proxy") == PRIVATE["http_proxy"]:
-        for variable, value in proxies.items():
-            os.environ.pop(variable, None)
-            os.environ.update({variable: value} if value else {})
-    if name not in _loaded:
-        _loaded.clear()
-        _loaded[name] = pickle.loads(plan)
-    outcome = attempt(_loaded[name][place])
-    if isinstance(outcome, Exception) and not isinstance(outcome, InputError | OSError):
-        # The driver may be unable to import a model's own kind of error.
-        return RuntimeError(f"{type(outcome).__name__}: {first_line(outcome)}")
-    return outcome
+class _Worker:
+    name = ""  # of the plan that it holds
+
+    def settle(self, threads: int, folder: Path, proxies: dict[str, str | None]) -> None:
+        _enter(folder)
+        torch.set_num_threads(threads)
+        if os.environ.get("http_proxy") == PRIVATE["http_proxy"]:
+            for variable, value in proxies.items():
+                os.environ.pop(variable, None)
+                os.environ.update({variable: value} if value else {})
+
+    def work(self, name: str, plan: bytes, place: int) -> Outcome:
+        if name != self.name:
+            self.name, self.jobs = name, pickle.loads(plan)
+        outcome = attempt(self.jobs[place])
+        if isinstance(outcome, Exception) and not isinstance(outcome, InputError | OSError):
+            # The driver may be unable to import a model's own kind of error.
+            return RuntimeError(f"{type(outcome).__name__}: {first_line(outcome)}")
+        return outcome

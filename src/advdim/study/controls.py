@@ -14,8 +14,8 @@ import pandas as pd
 import torch
 
 from advdim.analysis.linear import fit_linear
-from advdim.attacks import subspaces
-from advdim.attacks.constraints import Constraints
+from advdim.attacks.constraints import subspaces
+from advdim.attacks.constraints.feasible import Constraints
 from advdim.models.contract import Model
 from advdim.models.defenses import behind
 from advdim.study import attacking

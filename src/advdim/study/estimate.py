@@ -1,17 +1,28 @@
 """`--dry-run`: the jobs of a study, and how long they may take on this machine."""
 
+import time
 from collections.abc import Sequence
 from functools import cache
 
 import pandas as pd
 import torch
 
-from advdim.attacks.acceleration import gradient_seconds
+from advdim.attacks.goal import linearize
 from advdim.models import backbones
-from advdim.models.contract import Classifier
+from advdim.models.contract import Classifier, Logits
 from advdim.study.jobs import Job
 
 REFERENCE = ("mobilenet", 64)  # what the cost of a job with no network is counted in
+
+
+def gradient_seconds(model: Logits, batch: torch.Tensor) -> float:
+    times = []
+    for _ in range(2 if batch.is_cpu else 4):
+        start = time.perf_counter()
+        logits, pullback = linearize(model, batch)
+        float(pullback(torch.ones_like(logits)).sum())  # reading the sum waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def estimate(jobs: Sequence[Job], device: torch.device) -> pd.DataFrame:

@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from advdim import storage
-from advdim.attacks import subspaces
-from advdim.attacks.subspaces import Subspace
+from advdim.attacks.constraints import subspaces
+from advdim.attacks.constraints.subspaces import Subspace
 from advdim.data.decoding import viewed
 from advdim.errors import InputError, first_line
 from advdim.study.settings import SubspaceSettings

@@ -19,7 +19,7 @@ from advdim import storage
 T = TypeVar("T")
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
 # work is not reused.
-REVISIONS = {"attack": 3}
+REVISIONS = {"attack": 4}
 PROGRESS = "progress.pt"  # where a long job keeps its state until it is done
 RECORD = "done.json"  # its notes, the digest of each of its files, and the stamp of each job that it needs
 
@@ -32,8 +32,6 @@ class Job:
     needs: tuple["Job", ...] = ()
     cost: float = 1.0  # in gradients of one image
     subject: tuple[str, int] | None = None  # the backbone and resolution that those gradients go through
-    gpu: bool = True  # whether it takes one, in a run on GPUs
-    cpus: int = 4  # the most that it gains from
 
     @property
     def key(self) -> str:

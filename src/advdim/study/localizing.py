@@ -30,14 +30,12 @@ RESOLUTIONS = [32, 48, 64, 96]
 STUDY_COVERAGE = 0.95
 
 
-def _row_job(
-    work: Path, name: str, key: object, cost: float, make: Callable[[], pd.DataFrame], gpu: bool = True
-) -> Job:
+def _row_job(work: Path, name: str, key: object, cost: float, make: Callable[[], pd.DataFrame]) -> Job:
     def run(folder: Path) -> dict[str, Any]:
         write_rows(folder / "rows.parquet", make())
         return {}
 
-    return Job(name, job_folder(work, "localize", name, key), run, cost=cost, gpu=gpu)
+    return Job(name, job_folder(work, "localize", name, key), run, cost=cost)
 
 
 def _rows_by_class(ladder: Ladder) -> dict[str | None, np.ndarray]:
@@ -83,7 +81,6 @@ def conformal_jobs(work: Path, ladder: Ladder, coverage: float, seed: int) -> li
             (ladder.key, kind, len(rows), coverage, seed),
             len(rows) * (r / 200) ** 2,
             partial(estimate, r, kind, label, rows),
-            gpu=False,
         )
         for r in ladder.rungs
         for kind, label, rows in sets

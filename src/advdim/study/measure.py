@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from advdim import devices
-from advdim.attacks.attacker import Method
+from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.findings import loose
 from advdim.errors import InputError
 from advdim.models.loading import load_function

@@ -12,15 +12,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.api import chunk_size
-from advdim.attacks.attacker import Attacker, Method
-from advdim.attacks.constraints import Constraints
-from advdim.attacks.ledger import Ledger
-from advdim.attacks.rowwise import dot
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.auto import Job
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.findings import Verdict, shared
+from advdim.attacks.inputs import as_float, check_logits
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
-
-SPOT_QUERIES = 16
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,20 @@ def attack_batch(
     labels: np.ndarray | None,
     recipe: Recipe,
     *,
+    names: Sequence[str] | None = None,
+    whole: bool = True,
+    verdict: Verdict | None = None,
     keep_examples: int = 0,
     save_as: Callable[[int, int | None], Path] | None = None,
     oracle: Callable[[Tensor], Any] | None = None,
 ) -> Outcome:
-    """All of a batch's attacks, toward every target, go through the engine as one queue."""
+    """All of a batch's attacks, toward every target, go through the engine as one queue.
+
+    `whole` says that they are all of their job. If not, `verdict` is that of the job's audit, if any.
+    """
     device = attacker.device
-    images = torch.from_numpy(pixels).to(device) / 255
-    logits = attacker.logits(images)
+    images = as_float(torch.from_numpy(pixels).to(device), device)
+    logits = check_logits(attacker.logits(images), names or range(len(images)))
     prediction = logits.argmax(1)
     truth = prediction if labels is None else torch.from_numpy(labels).to(device)
     goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), device=device)
@@ -76,9 +83,13 @@ def attack_batch(
     wanted = goal != truth[image]
     image, goal = image[wanted], goal[wanted]
 
-    tally = _Tally(attacker, recipe)
     parts, examples = [], dict[int, np.ndarray]()
     size = chunk_size(images[0].numel(), device)
+    tally = _Tally(
+        attacker,
+        recipe,
+        Job(recipe.effort, float(whole and len(image) <= size), shared(verdict), spot_check=True),
+    )
     for start in range(0, len(image), size):
         rows, target = image[start : start + size], goal[start : start + size]
         columns, found, grid = _attack_chunk(tally, images[rows], logits[rows], truth[rows], target, oracle)
@@ -99,16 +110,19 @@ def attack_batch(
     table = (
         pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["image", "label", "target"])
     )
+    table = table.astype({name: float for name in table if name.startswith(("mse", "distance"))})
     table["target"] = table["target"].astype("Int64").mask(table["target"] < 0)
     table["label"] = table["label"].astype("Int64").mask(np.full(len(table), labels is None))
     tally.findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
-    return Outcome(table, {"findings": dict(tally.findings), **tally.spot}, examples)
+    return Outcome(table, {"findings": dict(tally.findings), **tally.spot, "audit": tally.audit}, examples)
 
 
 @dataclass
 class _Tally:
     attacker: Attacker
     recipe: Recipe
+    job: Job
+    audit: Verdict | None = None  # if it ran here
     findings: Counter[str] = field(default_factory=Counter)
     spot: Counter[str] = field(default_factory=Counter)
 
@@ -123,36 +137,34 @@ def _attack_chunk(
 ) -> tuple[dict[str, Tensor], Tensor, Ledger | None]:
     """The measured columns, the smallest examples, and the ledger of the 8-bit search if there was one."""
     attacker, recipe, targeted, prediction = tally.attacker, tally.recipe, target >= 0, logits.argmax(1)
-    run = partial(attacker.run, x, targeted=targeted, logits=logits, effort=recipe.effort, seed=recipe.seed)
-
-    def mse_of(ledger: Ledger) -> Tensor:
-        change = ledger.examples - x
-        return (dot(change, change).double() / x[0].numel()).where(ledger.distance.isfinite(), torch.inf)
+    run = partial(attacker.run, x, targeted=targeted, logits=logits, job=tally.job, seed=recipe.seed)
 
     label, wrong = target.where(targeted, truth), ~targeted & (prediction != truth)
     left = target.where(targeted, prediction) if recipe.prediction_change else label
-    main = run(left, method=recipe.method, constraints=recipe.constraints, spot_queries=SPOT_QUERIES)
+    main = run(left, method=recipe.method, constraints=recipe.constraints)
     tally.findings.update(main.findings)
-    tally.spot.update(spot_checked=main.spot_checked, spot_queries=main.spot_queries)
+    if audit := main.notes.pop("audit", None):
+        tally.audit, tally.job = audit, replace(tally.job, verdict=shared(audit))
+    tally.spot.update(main.notes)
     extra, grid = {}, None
     if recipe.eight_bit:
         grid = run(
             label, method=recipe.method, constraints=replace(recipe.constraints, quantize=True), guide=main
         )
-        extra = {"distance_8bit": grid.distance.double(), "mse_8bit": mse_of(grid)}
+        extra = {"distance_8bit": grid.distance, "mse_8bit": grid.mse(x)}
         # An 8-bit example is a float example too, and now and then it is the smaller.
         smaller = (grid.distance < main.distance) & ~wrong
         main.distance[smaller], main.examples[smaller] = grid.distance[smaller], grid.examples[smaller]
-    mse = mse_of(main)
+    mse = main.mse(x)
     if recipe.prediction_change:
         extra["mse_pc"] = mse.masked_fill(targeted, torch.nan)
     if oracle:
         erred = mse.where(_errs(oracle, attacker, main.examples), torch.inf)
         extra["mse_er"] = erred.masked_fill(_errs(oracle, attacker, x), 0.0).masked_fill(targeted, torch.nan)
     if recipe.pgd:
-        extra["mse_pgd"] = mse_of(run(label, method=recipe.pgd, constraints=recipe.constraints))
+        extra["mse_pgd"] = run(label, method=recipe.pgd, constraints=recipe.constraints).mse(x)
     columns = {
-        "distance": main.distance.double().masked_fill(wrong, 0.0),
+        "distance": main.distance.masked_fill(wrong, 0.0),
         "mse": mse.masked_fill(wrong, 0.0),
         "steps": main.steps.long(),
     }
@@ -178,8 +190,10 @@ def _save(attacker: Attacker, ledger: Ledger, paths: list[Path]) -> None:
     read = np.stack(
         [save_exactly(paths[row], image) for row, image in zip(rows.tolist(), levels, strict=True)]
     )
+    again, images = ledger.blank(rows), as_float(torch.from_numpy(read), attacker.device)
     with attacker.holding(0):
-        holds = attacker.judge.fooled(torch.from_numpy(read).to(attacker.device) / 255, ledger.part(rows))
+        again.offer(again.rows, images - again.problem.x, passes=1)
+    holds = again.distance.isfinite()
     if not holds.all():
         raise RuntimeError(
             f"{paths[int(rows[~holds][0])].name} does not fool the model after it is read back."

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from advdim import devices, storage
-from advdim.attacks import subspaces
-from advdim.attacks.attacker import Attacker, resolve_method
-from advdim.attacks.constraints import Constraints
+from advdim.attacks.algorithms.registry import resolve_method
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.constraints import subspaces
+from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.rowwise import TINY, scaled, size
 from advdim.attacks.universal import fit_universal, fooled_by
 from advdim.data.collection import Photo

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import time
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +52,7 @@ def optimize(
     peaks = [group["lr"] for group in groups]
     total = schedule.per_epoch * schedule.epochs
     saved: dict[str, Any] = {"step": 0, "best": None, "score": (), "epoch": 0}
-    if progress_file.exists():
+    if zipfile.is_zipfile(progress_file):  # one that was cut short is not, and training starts over
         saved = torch.load(progress_file, map_location=device, weights_only=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])

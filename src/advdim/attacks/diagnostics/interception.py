@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from advdim.models.contract import Logits, Model, as_logits, scores_of
+from advdim.models.contract import Logits, Model, scores_of
 
 SQUASHES = {"softmax", "log_softmax", "sigmoid"}
 STEPS = {"round", "floor", "ceil", "trunc", "sign"}
 CASTS = {"to", "type", "byte", "int", "long", "short"}
+THRESHOLDS = {"gt", "ge", "lt", "le", "greater", "less", "greater_equal", "less_equal"}
 RANKS = {"median", "nanmedian", "kthvalue", "sort", "quantile"}
 WEIGHTED = {"conv2d", "convolution", "linear", "matmul", "mm", "einsum"}
 
@@ -41,7 +42,7 @@ class Trace:
 
     def __init__(self, model: Model, images: Tensor) -> None:
         self.shape = images.shape
-        self.squashed: Tensor | None = None  # the output of the last softmax or sigmoid
+        self.squashed: tuple[str, Tensor] | None = None  # the last softmax or sigmoid, and its output
         self.rounding: tuple[str, Tensor] | None = None  # the first rounding of a whole image, and its input
         self.blocked = False  # a step function sits on the gradient's path
         self.ranked = False
@@ -57,44 +58,13 @@ class Trace:
         truncates = name in CASTS and isinstance(result, Tensor) and not result.is_floating_point()
         if (name in STEPS or truncates) and self.rounding is None and before.shape == self.shape:
             self.rounding = (name if name in STEPS else "floor", before)
+        if name in THRESHOLDS and self.rounding is None and before.shape == self.shape and len(args) > 1:
+            self.rounding = ("threshold", before - args[1])
         self.blocked |= on_path and name in STEPS
         self.ranked |= on_path and name in RANKS
         if name in SQUASHES:
-            self.squashed = result
+            self.squashed = (name, result)
         return result
-
-
-def plain(model: Model) -> Logits:
-    # The model gets a copy, since it may write into its input.
-    return lambda images: as_logits(scores_of(model(images.clone())), len(images)).to(images.device)
-
-
-def unsquashed(model: Model) -> Logits:
-    """The input of the model's last softmax or sigmoid, which never saturates as its output does."""
-
-    def logits(images: Tensor) -> Tensor:
-        inputs = []
-
-        def hook(name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-            if name in SQUASHES:
-                inputs.append(args[0].clone())
-            return call(*args)
-
-        with Intercept(hook):
-            model(images.clone())
-        return as_logits(inputs[-1], len(images))
-
-    return logits
-
-
-def logged(model: Model) -> Logits:
-    """Logits from probabilities whose source we cannot see."""
-
-    def logits(images: Tensor) -> Tensor:
-        p = scores_of(model(images.clone())).float().reshape(len(images), -1).to(images.device)
-        return (torch.cat([1 - p, p], 1) if p.shape[1] == 1 else p).clamp_min(1e-37).log()
-
-    return logits
 
 
 def straight_through(model: Logits) -> Logits:
@@ -105,6 +75,24 @@ def straight_through(model: Logits) -> Logits:
             return call(args[0].detach().clone(), *args[1:]) + (args[0] - args[0].detach())
         return call(*args)
 
+    return _under(hook, model)
+
+
+def reattached(model: Logits) -> Logits:
+    """The same outputs, with `detach` and `no_grad` undone, so that the gradient is the function's own."""
+
+    def logits(images: Tensor) -> Tensor:
+        def hook(name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+            with torch.set_grad_enabled(wanted):
+                return args[0].clone() if name == "detach" else call(*args)
+
+        wanted = torch.is_grad_enabled()
+        return _under(hook, model)(images)
+
+    return logits
+
+
+def _under(hook: Hook, model: Logits) -> Logits:
     def logits(images: Tensor) -> Tensor:
         with Intercept(hook):
             return model(images)
@@ -161,7 +149,3 @@ def bypassed(model: Logits, like: Tensor) -> Logits:
         return run(images, reconnect)
 
     return logits
-
-
-def averaged(model: Logits, draws: int) -> Logits:
-    return lambda images: torch.stack([model(images) for _ in range(draws)]).mean(0)

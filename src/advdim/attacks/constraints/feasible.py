@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advdim.attacks.rowwise import State, on_grid_, size
-from advdim.attacks.subspaces import Groups, Subspace
+from advdim.attacks.constraints.stairs import Stairs
+from advdim.attacks.constraints.subspaces import Groups, Subspace
+from advdim.attacks.rowwise import on_grid_, size
 from advdim.errors import InputError
 
 LEAK = 1e-4  # the share of a perturbation's length that rounding may put outside its subspace
+ROUNDING = 1e-7  # and the share of the image's length, which float32 loses in adding the two
+BOUNDLESS = 1e15  # stands for no box, and still has a finite square
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Constraints:
     quantize: bool = False
     subspace: Subspace | None = None
     box: bool = True
+    basis: Subspace | None = None  # the directions that SimBA tries
+    stairs: Stairs | None = None  # of a model that rounds its input: changes stop just over an edge
 
     def __post_init__(self) -> None:
         if self.coupled and (self.quantize or self.norm == "l0"):
@@ -31,19 +36,24 @@ class Constraints:
         """Whether clipping one value can take a perturbation out of the subspace."""
         return self.subspace is not None and not isinstance(self.subspace, Groups)
 
-    def room(self, x: Tensor) -> State:
-        """The `low` and `high` bounds on a perturbation of `x`."""
-        down, up = (x, 1 - x) if self.box else (torch.full_like(x, 1e15),) * 2
+    @property
+    def discrete(self) -> bool:
+        """Whether `point` rounds, so that the change which counts is not the perturbation itself."""
+        return self.quantize or self.stairs is not None
+
+    def room(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The lower and upper bounds on a perturbation of `x`."""
+        down, up = (x, 1 - x) if self.box else (torch.full_like(x, BOUNDLESS),) * 2
         if isinstance(self.subspace, Groups):
             down, up = self.subspace.tightest(down), self.subspace.tightest(up)
-        return {"low": -down, "high": up}
+        return -down, up
 
     def project(self, vectors: Tensor) -> Tensor:
         return self.subspace.project(vectors) if self.subspace else vectors
 
     def point(self, x: Tensor, delta: Tensor) -> Tensor:
         """The image that the model is shown."""
-        point = x + delta
+        point = x + (self.stairs.at(x).snap(delta)[0] if self.stairs else delta)
         if self.quantize:
             point = on_grid_(point)
         return point.clamp_(0, 1) if self.box else point
@@ -53,4 +63,4 @@ class Constraints:
         if self.subspace is None:
             return x.new_ones(len(x), dtype=torch.bool)
         delta = point - x
-        return size(delta - self.project(delta)) <= LEAK * size(delta) + 1e-7 * size(point)
+        return size(delta - self.project(delta)) <= LEAK * size(delta) + ROUNDING * size(point)

@@ -1,0 +1,1 @@
+"""One file and one class for each attack. `registry` names them."""

@@ -1,0 +1,67 @@
+"""The dimensionality paper's attack: projected gradient descent that stops when the model is fooled."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.algorithms.base import Attack
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.state import State
+from advdim.attacks.goal import linearize
+from advdim.attacks.rowwise import over, pick, scaled, size
+from advdim.errors import InputError
+from advdim.models.contract import Logits
+
+TRIM_PASSES = 12
+
+
+@dataclass(frozen=True)
+class PGD(Attack):
+    """Unit-gradient steps on cross-entropy from the clean image. The defaults are the paper's.
+
+    `bisect=True` departs from it by trimming the last step's overshoot.
+    """
+
+    step: float = 0.01
+    steps: int = 5000
+    radius: float = 1000.0
+    bisect: bool = False
+    norms: ClassVar = ("l2",)
+    needs_gradient: ClassVar = True
+    last_look: ClassVar[int] = 1  # passes after the last step, to see whether it worked
+
+    def __post_init__(self) -> None:
+        if not (self.step > 0 and self.steps > 0 and self.radius > 0):
+            raise InputError(f"PGD needs a positive step, number of steps and radius, got {self}.")
+
+    def run(self, ledger: Ledger, rows: Tensor) -> None:
+        copies = ledger.ready.copies
+        # The error of bfloat16 is as large as several steps.
+        network = copies.exact if copies.fast.precision == "bfloat16" else copies.fast
+        found = ledger.run(self, network, rows, lambda problem, _: State.of(problem))
+        ledger.steps[rows] += found.steps - self.last_look
+        ledger.offer(rows, found.best, found.distance)
+        if self.bisect:
+            ledger.trim(rows, TRIM_PASSES)
+
+    def length(self, linear_distance: Tensor) -> Tensor:
+        return torch.full_like(linear_distance, self.step)
+
+    def update(self, model: Logits, constraints: Constraints, s: State) -> None:
+        """`best` holds the last iterate even where it fails, which adversarial training learns from."""
+        problem, delta = s.problem, s.found.best
+        logits, pullback = linearize(model, constraints.point(problem.x, delta))
+        margin = problem.margin(logits)
+        fooled = margin < -problem.safety
+        # Parallel to cross-entropy's gradient, but it does not underflow on a confident model.
+        gradient = constraints.project(pullback(problem.against(problem.rivals(logits, 1.0))))
+        slope = size(gradient)
+        moved = delta - scaled(gradient, over(self.length(over(margin, slope)), slope))
+        moved = scaled(moved, over(self.radius, size(moved)).clamp(max=1)).clamp_(
+            *constraints.room(problem.x)
+        )
+        s.found.distance, s.found.best = size(delta).where(fooled, torch.inf), pick(fooled, delta, moved)
+        s.done = fooled | (s.found.steps + 1 >= self.steps + self.last_look) | (slope == 0)

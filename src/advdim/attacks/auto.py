@@ -1,0 +1,126 @@
+"""`method="auto"`, the default strategy. `auto` lists its stages."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.algorithms.hopskipjump import HopSkipJump
+from advdim.attacks.algorithms.restarts import Restarts, Start
+from advdim.attacks.algorithms.schedule import Effort
+from advdim.attacks.algorithms.search import Search, geometry_for
+from advdim.attacks.algorithms.square import Square
+from advdim.attacks.diagnostics import audit
+from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.findings import Verdict
+
+EFFORTS = {"quick": Effort(1.5, 14, 1), "default": Effort(5, 55, 3), "thorough": Effort(30, 220, 6)}
+LINEAR = Effort(40, 1500, 100)  # a linear model's passes are cheap, and its optimum is within reach
+LINEAR_TIES = 180  # its curved steps in a geometry that cannot tell a straight way, and always takes them all
+RANDOM_STEPS = 60  # further ones, which average a random model's draws out
+GRID_BEGIN = 0.75  # a float example has found the class and the direction, so the grid needs the last steps
+
+BOLD = 0.6  # the decay of a restart, which must forget where it came from
+SHORT, LONG = Effort(5, 30, decay=BOLD), Effort(30, 150, 2, decay=BOLD)
+PROBES = [Start("noise", SHORT._replace(blur=1.0)), Start("other class", SHORT)]
+REMEDIES = [Start("noise", LONG._replace(blur=1.0)), Start("noise", LONG), Start("other class", LONG)]
+POLISH = [Start("best", Effort(30, 150, decay=0.15))]
+# The gain on the sample that would change the answer. Restarts on ordinary networks gain up to half as much.
+MATTERS = {"quick": 0.15, "default": 0.04, "thorough": 0.02}
+
+DECISIVE = [Start("best", Effort(20, 60, 2))]
+QUANTILE, BELOW, ABOVE = 0.9, 0.98, 1.1  # MSE90's, and how far from it an image may still come to decide it
+FREE_QUERIES = (2500, 10_000)  # of Square, and then of HopSkipJump, where no gradient helps
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the strategy knows beyond the images at hand."""
+
+    effort: str = "default"
+    share: float = 1.0  # of the job's attacks that are at hand
+    verdict: Verdict | None = None  # of an audit of other images of the job
+    spot_check: bool = False  # reports get one
+
+
+def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) -> None:
+    """`guide` holds audited float examples of the same problems, for an 8-bit search to start from."""
+    diagnosis, inside = ledger.ready.diagnosis, ledger.constraints.subspace is not None
+    if "no_gradient" in diagnosis.findings:
+        _gradient_free(ledger, rows)
+        return
+    search = Restarts(
+        ledger, Search(diagnosis.affine, "random" in diagnosis.findings), job.effort == "thorough"
+    )
+    effort = _effort(ledger, job.effort)
+
+    def remedy(some: Tensor) -> None:
+        search(some, REMEDIES)
+        search(ledger.held(some), POLISH)
+
+    # 1. Search each image. The largest margins take the most steps, so they start first.
+    rows = rows[ledger.problem.clean_margin[rows].argsort(descending=True, stable=True)]
+    if guide:
+        guided = guide.held(rows)
+        search(guided, [Start("best", effort._replace(rivals=0, begin=GRID_BEGIN))], guide.delta(guided))
+    doubtful = search(ledger.missing(rows), [Start("clean", effort)])
+    search(
+        torch.cat([doubtful, ledger.missing(rows)]), [Start("best", _effort(ledger, "default", again=True))]
+    )
+
+    # 2. Where that failed, try everything. A small subspace often holds no example, so it gets one restart.
+    if len(failed := ledger.missing(rows)):
+        ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
+        search(failed, [Start("noise", SHORT)]) if inside else remedy(failed)
+    _gradient_free(
+        ledger, rows if "misleading" in diagnosis.findings else rows[:0] if inside else ledger.missing(rows)
+    )
+
+    # 3. Audit a sample from other starts. While that would change the answer, every image gets the remedies.
+    held = ledger.held(rows)
+    if len(held) and not guide:
+        rounds = job.verdict["rounds"] if job.verdict else 0
+        for _ in range(rounds):
+            remedy(held)
+        if not job.verdict:
+            verdict = audit.audit(
+                ledger, held, lambda some: search(some, PROBES), remedy, MATTERS[job.effort]
+            )
+            ledger.notes["audit"], rounds = verdict, verdict["rounds"]
+        ledger.findings |= {"audit": len(held)} if rounds else {}
+        if job.spot_check and audit.spot_check(ledger, held):
+            ledger.findings["spot_check"] = len(held)
+            remedy(held)
+            _gradient_free(ledger, held if audit.spot_check(ledger, held) else held[:0])
+
+    # 4. Give further steps to the images that decide MSE90.
+    if job.effort != "quick" and not diagnosis.affine:
+        search(_decisive(ledger, rows, job.share), DECISIVE)
+
+
+def _effort(ledger: Ledger, name: str, *, again: bool = False) -> Effort:
+    diagnosis, geometry = ledger.ready.diagnosis, geometry_for(ledger.constraints)
+    if diagnosis.affine:
+        straight = geometry.forecasts and not ledger.constraints.discrete
+        return LINEAR if straight else LINEAR._replace(curved_steps=LINEAR_TIES)
+    effort, more = EFFORTS[name], RANDOM_STEPS * ("random" in diagnosis.findings)
+    patience = max(geometry.patience, again)
+    rivals = effort.rivals if geometry.forecasts else effort.rivals // 4
+    return Effort(patience * effort.steps + more, patience * effort.curved_steps, rivals)
+
+
+def _decisive(ledger: Ledger, rows: Tensor, share: float) -> Tensor:
+    """The images whose distance could become the job's 90th percentile. No other can move MSE90."""
+    distances = ledger.distance[rows]
+    # The rank of the job's percentile among these images is binomial, less what they are of the job.
+    spread = (QUANTILE * (1 - QUANTILE) * (1 - share) / len(rows)) ** 0.5
+    ranks = (distances.new_tensor([QUANTILE - spread, QUANTILE + spread]) * len(rows)).ceil()
+    low, high = distances.sort().values[ranks.clamp(1, len(rows)).long() - 1]
+    return rows[(distances >= BELOW * low) & (distances <= ABOVE * high) & distances.isfinite()]
+
+
+def _gradient_free(ledger: Ledger, rows: Tensor) -> None:
+    if len(rows) and ledger.constraints.norm in Square.norms:
+        Square(FREE_QUERIES[0]).run(ledger, rows)
+    if len(rows):
+        HopSkipJump(FREE_QUERIES[1]).run(ledger, rows)

@@ -1,0 +1,1 @@
+"""Where a perturbation may lie, and how the search steps there."""

@@ -1,0 +1,1 @@
+"""What kind of model this is, and whether its distances can be trusted."""

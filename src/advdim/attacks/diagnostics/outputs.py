@@ -1,0 +1,88 @@
+"""From whatever a model returns to logits with the same best class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.diagnostics.interception import SQUASHES, Intercept, Trace
+from advdim.models.contract import Logits, Model, as_logits, scores_of
+
+LEAST_SCALE = 1e-3  # of logits, so that a model which says nothing does not divide by zero
+LEAST_PROBABILITY, LEAST_COMPLEMENT = 1e-37, 2.0**-25  # what float32 can tell from 0, and from 1
+SUM_SLACK = 1e-3  # of probabilities, which may have been computed in half precision
+WILD, WILD_IMAGES = 100.0, 8  # the deviation of images far outside the box
+
+
+def scale_of(logits: Tensor) -> Tensor:
+    """Of the two best classes, (N, 1). Others may be masked by any huge number."""
+    return logits.nan_to_num(0, 0, 0).topk(2).values.abs().amax(1, keepdim=True).clamp_min(LEAST_SCALE)
+
+
+def apart(logits: Tensor, truth: Tensor) -> Tensor:
+    """The largest difference for each image, relative to its logits."""
+    relative = (logits - truth).abs() / truth.abs().maximum(scale_of(truth))
+    return relative.masked_fill(~truth.isfinite(), 0).amax(1)
+
+
+def plain(model: Model) -> Logits:
+    # The model gets a copy, since it may write into its input.
+    return lambda images: as_logits(scores_of(model(images.clone())), len(images)).to(images.device)
+
+
+def unsquashed(model: Model) -> Logits:
+    """The input of the model's last softmax or sigmoid, which never saturates as its output does."""
+
+    def logits(images: Tensor) -> Tensor:
+        seen = []
+
+        def hook(name: str, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+            if name not in SQUASHES:
+                return call(*args)
+            before, after = args[0].clone(), call(*args)
+            seen.append((name, before, after.detach()))
+            return after
+
+        with Intercept(hook):
+            model(images.clone())
+        name, z, p = seen[-1]
+        if name == "sigmoid" and z.numel() > len(images):
+            # Sigmoids near 1 tie where their inputs do not, and the model's own output decides.
+            shown = (p.log() - (1 - p).clamp_min(LEAST_COMPLEMENT).log()).where(z > 0, z.detach())
+            z = shown + (z - z.detach()).nan_to_num(0)
+        return as_logits(z, len(images))
+
+    return logits
+
+
+def logged(model: Model) -> Logits:
+    """Logits from probabilities whose source we cannot see."""
+
+    def logits(images: Tensor) -> Tensor:
+        p = scores_of(model(images.clone())).float().reshape(len(images), -1).to(images.device)
+        return (torch.cat([1 - p, p], 1) if p.shape[1] == 1 else p).clamp_min(LEAST_PROBABILITY).log()
+
+    return logits
+
+
+def wrapper_for(model: Model, trace: Trace, noise: Tensor) -> Callable[[Model], Logits]:
+    scores = trace.scores.detach().float().flatten()
+    if trace.squashed and trace.squashed[1].detach().float().flatten().to(scores.device).equal(scores):
+        return unsquashed
+
+    def inside(values: Tensor) -> bool:
+        return bool(((values >= 0) & (values <= 1)).all())
+
+    def sum_to_one(values: Tensor) -> bool:
+        return inside(values) and len(values) > 1 and abs(float(values.sum()) - 1) < SUM_SLACK
+
+    if sum_to_one(scores) and sum_to_one(plain(model)(noise)[0]):
+        return logged
+    if len(scores) == 1 and inside(scores):
+        # One logit may lie in [0,1] by chance. Only a probability stays there far outside the box too.
+        wild = [WILD * torch.randn_like(noise) for _ in range(WILD_IMAGES)]
+        values = torch.cat([plain(model)(sign * image)[:, 1] for image in wild for sign in (1, -1)])
+        if inside(values) and values.min() < values.max():
+            return logged
+    return plain

@@ -1,0 +1,1 @@
+"""Batches, the faster copy of the model, and verification."""

@@ -1,0 +1,123 @@
+"""A step at one batch size: its fixed buffers and, on a GPU, its recorded CUDA graph."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.state import Rule, State
+from advdim.devices import out_of_memory
+from advdim.models.contract import Logits
+
+KEPT_LANES = 9  # three sizes of three rules; older ones give their buffers back
+
+
+@dataclass(eq=False)
+class Network:
+    """A model as the engine runs it. Its graphs live as long as it does."""
+
+    logits: Logits
+    recordable: bool = False
+    precision: str = "float32"
+    loss_scale: float = 1.0
+    noise: float = 0.0  # squared sine of its gradient's error, which a search would take for curvature
+    lanes: dict[object, "Lane"] = field(default_factory=dict)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.logits(images)
+
+    @cached_property
+    def pool(self) -> Any:
+        """Graphs never run at once and keep nothing between steps, so they share their memory."""
+        return torch.cuda.graph_pool_handle()
+
+    def lane(self, rule: Rule, constraints: Constraints, state: State) -> "Lane":
+        """The lane of that rule and size, loaded with `state`."""
+        key = (rule, constraints, state.problem.x.shape)
+        if lane := self.lanes.pop(key, None):
+            for buffer, values in zip(lane.state.tensors(), state.tensors(), strict=True):
+                buffer.copy_(values)
+        else:
+            # The lane gets a network with no lanes, or the cycle would hold its memory past our end.
+            bare = Network(self.logits, False, self.precision, self.loss_scale, self.noise)
+            pool = self.pool if self.recordable else None
+            lane = Lane(lambda s: rule.update(bare, constraints, s), state.map(torch.clone), pool)
+        if self.recordable:
+            self.lanes = dict([*self.lanes.items(), (key, lane)][-KEPT_LANES:])
+        return lane
+
+
+@dataclass
+class Lane:
+    update: Callable[[State], None]
+    state: State
+    pool: Any  # None if steps are not recorded
+    graph: Any = None
+    warm: bool = False
+
+    def step(self) -> None:
+        if self.warm and self.pool and not self.graph:
+            try:
+                self.graph = record(self._in_place, self.pool, self.state.done.device)
+            except RuntimeError as error:
+                if out_of_memory(error):
+                    raise
+                logging.getLogger(__name__).info("Running without a CUDA graph: %s", error)
+                self.pool = None
+        if self.graph:
+            self.graph.replay()
+        else:  # the first step plans its kernels, which a recording cannot do
+            self._in_place()
+            self.warm = True
+
+    def _in_place(self) -> None:
+        state, buffers = self.state.map(lambda values: values), list(self.state.tensors())
+        self.update(state)
+        state.found.steps = state.found.steps + 1
+        held = set(map(id, buffers))
+        changed = [(a, b) for a, b in zip(buffers, state.tensors(), strict=True) if a is not b]
+        for buffer, values in [(a, b.clone() if id(b) in held else b) for a, b in changed]:
+            buffer.copy_(values)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all recordings, since cuBLAS keeps a workspace for each stream that it has seen."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.enable_grad():  # which it must not take from a graph's pool
+        x = torch.ones(16, 16, device=device, requires_grad=True)
+        torch.nn.functional.linear(x, x, x[0]).sum().backward()
+    stream.synchronize()
+    return stream
+
+
+def record(work: Callable[[], None], pool: Any, device: torch.device) -> Any:
+    """`torch.cuda.graph` would also empty the allocator's cache, which costs more than the recording."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def never_waits(work: Callable[[], object], device: torch.device) -> bool:
+    """Whether `work` can be recorded. A wait for the host would abort a recording halfway."""
+    if device.type != "cuda":
+        return False
+    mode = torch.cuda.get_sync_debug_mode()
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        work()
+    except RuntimeError:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return True
