@@ -84,8 +84,11 @@ def test_a_program_takes_any_number_of_images(tmp_path, batch):
         assert_same(model, net, photos(count))
 
 
-def test_a_program_is_attacked_like_its_source(tmp_path):
-    net, images = Net(leave=lambda features, logits: (features, logits)), photos(3)
+@pytest.mark.parametrize(
+    "leave", [lambda features, logits: (features, logits), lambda _, logits: (300 * logits).softmax(1)]
+)
+def test_a_program_is_attacked_like_its_source(tmp_path, leave):
+    net, images = Net(leave=leave), photos(5)
     distance = advdim.attack(advdim.load_model(as_pt2(tmp_path, net)), images).distance
     torch.testing.assert_close(distance, advdim.attack(net.scores, images).distance, rtol=0.03, atol=0)
 
@@ -208,6 +211,21 @@ def test_quantized_onnx_has_the_runtimes_scores_and_a_float_gradient(tmp_path, f
     assert (
         torch.cosine_similarity(gradient(model, images).flatten(), gradient(net, images).flatten(), 0) > 0.95
     )
+
+
+@pytest.mark.parametrize("form", ["static", "dynamic"])
+def test_the_twin_of_onnx_rounds_where_rounding_decides_the_scores(tmp_path, form):
+    net, images, path = Net(), photos(), tmp_path / "int8.onnx"
+    net.stem[2], net.stem[1].bias.data[0] = nn.ReLU(), 150.0  # one loud channel coarsens all the others
+    net.block[0].weight.data[:, 0] = net.head.weight.data[:, :4] = 0
+    source, uint8 = as_onnx(tmp_path, net, images), quantization.QuantType.QUInt8
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, path, weight_type=uint8)
+    else:
+        quantization.quantize_static(source, path, Calibration(), activation_type=uint8, reduce_range=True)
+    model, truth = advdim.load_model(path), by_runtime(path, images)
+    assert (model(images) - truth).norm() < 0.03 * truth.norm() < (net(images) - truth).norm() / 4
+    assert gradient(model, images).any()
 
 
 def test_onnx_that_cannot_be_converted_is_attacked_with_no_gradient(tmp_path):

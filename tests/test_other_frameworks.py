@@ -78,6 +78,19 @@ def test_an_int8_model_keeps_its_scores_and_gains_its_float_gradient(kind, held)
     assert with_twin(model) is model
 
 
+def test_the_twin_of_an_int8_model_rounds_where_rounding_decides_the_scores():
+    layer, images = nn.Linear(192, 4, bias=False), photos()
+    layer.qconfig = quantization.default_qconfig
+    stubs = quantization.prepare(quantization.QuantWrapper(layer))
+    stubs.quant(60 * photos())  # calibrated on a range that leaves these photos two levels
+    stubs.module(photos(64).flatten(1) * 2)
+    int8 = nn.Sequential(nn.Flatten(), quantization.convert(stubs))
+    truth = int8(images)
+    assert (with_twin(int8)(images) - truth).norm() > 0.1 * truth.norm()
+    model = adapted(int8, images)
+    assert (model(images) - truth).norm() < 0.03 * truth.norm() and gradient(model, images).any()
+
+
 def test_an_ordinary_model_is_left_as_it_is():
     net = Quantizable()
     for model in (net, lambda x: net(x), lambda x: (net(x), x.flatten(1)), advdim.defend(net, "jpeg")):

@@ -117,6 +117,16 @@ def test_a_lightning_checkpoint(tmp_path):
         load(backbone=network, head=nn.Linear(3, 3))
 
 
+def test_a_checkpoint_under_names_of_its_own(tmp_path):
+    network = lively(timm.create_model("test_resnet", num_classes=3))
+    state = {f"_orig_mod.module.{name}": tensor for name, tensor in network.state_dict().items()}
+    average = {"decay": 0.99, "shadow_params": list(network.parameters())}
+    torch.save({"best": state, "epoch": 3, "ema": average}, tmp_path / "w.pt")
+    model = advdim.load_model("timm:test_resnet", weights=tmp_path / "w.pt")
+    same_scores(model, timms_own(network))
+    assert model.notes[0] == "The weights are those of w.pt, under 'best'. Its entry 'ema' is not used."
+
+
 def test_a_whole_pickled_model_is_refused(tmp_path):
     torch.save(nn.Linear(2, 2), tmp_path / "m.pt")
     with pytest.raises(advdim.InputError, match=r"Save model\.state_dict"):

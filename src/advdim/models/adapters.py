@@ -9,7 +9,7 @@ from advdim.models.contract import Classifier, Model, evaluating, resolution_of
 from advdim.models.loaders.jax import as_jax
 from advdim.models.loaders.keras import from_keras, is_keras
 from advdim.models.outputs import Selected, scores_index
-from advdim.models.twins import with_twin
+from advdim.models.twins import round_if_needed, with_twin
 
 
 def as_classifier(model: Any) -> Classifier:
@@ -47,6 +47,7 @@ def adapted(model: Model, probe: Tensor) -> Model:
         try:
             image = before(probe[:1].clone().requires_grad_() * 1)
             outputs = network(image)
+            round_if_needed(network, image)
         except Exception:  # the diagnosis says why, unless it is a JAX function
             amended = None if isinstance(network, nn.Module) else as_jax(network, image)
         if index := scores_index(outputs):

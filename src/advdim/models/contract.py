@@ -65,12 +65,18 @@ class Resize(nn.Module):
         return nn.functional.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
 
 
-class Levels(nn.Module):
-    """Whole numbers from 0 to 255, for a graph that takes uint8. The gradient ignores the rounding."""
+class Rounded(nn.Module):
+    """With the gradient of the identity."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.detach().round() + (values - values.detach())
+
+
+class Levels(Rounded):
+    """Whole numbers from 0 to 255, for a graph that takes uint8."""
 
     def forward(self, images: Tensor) -> Tensor:
-        levels = images * 255
-        return levels.detach().round().clamp(0, 255) + (levels - levels.detach())
+        return super().forward(images.clamp(0, 1) * 255)
 
 
 class Classifier(nn.Module):

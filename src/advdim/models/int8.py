@@ -1,7 +1,7 @@
 """A torch.ao int8 model run in float32, on its dequantized weights.
 
 Each quantized operator is replaced as it runs, which serves eager and FX quantization alike. Activations
-saturate where int8 would, which also gives a fused ReLU6 its ceiling, but they are not rounded.
+saturate where int8 would, which also gives a fused ReLU6 its ceiling, and are rounded only on request.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from advdim.models.contract import Model
+from advdim.models.contract import Model, Rounded
 
 # Operators with no packed weights. Each takes the arguments of its quantized namesake, less the output's
 # scale and zero point.
@@ -55,7 +55,7 @@ def is_dynamic(module: nn.Module) -> bool:
 class Dequantized(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.rounding = model, False
         self.layers: dict[tuple[int, torch.device], tuple[Any, Callable[[Tensor], Tensor]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,6 +105,8 @@ class _InFloat(TorchFunctionMode):
 
     def _saturated(self, values: Tensor, scale: Any, zero_point: Any) -> Tensor:
         low, high = (float(scale) * (level - int(zero_point)) for level in self.levels)
+        if self.owner.rounding:
+            values = Rounded()(values / float(scale)) * float(scale)
         return values.clamp(low, high)
 
     def _operator(self, name: str, args: list[Any]) -> Tensor:

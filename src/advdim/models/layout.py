@@ -1,8 +1,9 @@
 """Graphs and foreign models take their images in many shapes, and some take one batch size only."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from advdim.errors import InputError
 from advdim.models.contract import Classifier, Model, Resize, Resolution, Size, resolution_of, size_of
 
 CHANNELS = (1, 3)
+SQUASHES: dict[str, Callable[[], nn.Module]] = {
+    "softmax": partial(nn.Softmax, 1),
+    "logsoftmax": partial(nn.LogSoftmax, 1),
+    "sigmoid": nn.Sigmoid,
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,11 @@ class Arranged(nn.Module):
             output = self.model(self.layout.arranged(padded))
             scores.append((output.reshape(len(padded), -1) if output.ndim < 2 else output)[: len(part)])
         return scores[0] if len(scores) == 1 else torch.cat(scores)
+
+
+def squashed(network: nn.Module, squash: str | None) -> nn.Module:
+    """A graph's last softmax or sigmoid is cut off and repeated here, where the attack can see behind it."""
+    return nn.Sequential(network, nn.Flatten(), SQUASHES[squash]()) if squash else network
 
 
 def described(

@@ -22,6 +22,7 @@ from advdim.models.weights import read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx, .keras or .safetensors file"
 NORMALIZED = "Inside the model, pixels in [0,1] are normalized with"
+UNNORMALIZED = "The model is given pixels in [0,1], with no normalization added."
 
 Statistic = float | Sequence[float]
 
@@ -97,8 +98,9 @@ def normalized(model: Classifier, mean: Statistic | None, std: Statistic | None)
     place = next((i for i, layer in enumerate(before) if isinstance(layer, Normalize)), len(before))
     own = before[place] if place < len(before) else Normalize([0.0], [1.0])
     assert isinstance(own, Normalize)
+    in_levels = any(isinstance(layer, Levels) for layer in before)
     if mean is not None or std is not None:
-        if any(isinstance(layer, Levels) for layer in before):
+        if in_levels:
             raise InputError("This model takes uint8 and normalizes inside. Leave out mean and std.")
         means = own.mean.flatten().tolist() if mean is None else _per_channel("mean", mean, model.channels)
         stds = own.std.flatten().tolist() if std is None else _per_channel("std", std, model.channels)
@@ -109,8 +111,11 @@ def normalized(model: Classifier, mean: Statistic | None, std: Statistic | None)
         own = Normalize(means, stds).to(device_of(model) or "cpu")
         before[place : place + 1] = [own]
     result = model.rebuilt(before)
-    result.notes = [note for note in model.notes if not note.startswith(NORMALIZED)]
-    result.notes += [f"{NORMALIZED} {own.extra_repr()}."] * (place < len(before))
+    result.notes = [note for note in model.notes if not note.startswith((NORMALIZED, UNNORMALIZED))]
+    if place < len(before):
+        result.notes.append(f"{NORMALIZED} {own.extra_repr()}.")
+    else:
+        result.notes.append("The model is given pixels as uint8." if in_levels else UNNORMALIZED)
     return result
 
 

@@ -9,6 +9,10 @@ from torch import Tensor, nn
 from advdim.models.contract import Classifier, Model, evaluating, modules_of, scores_of
 from advdim.models.int8 import Dequantized, is_dynamic, is_quantized
 
+# A smooth twin is the easier to search. Where the rounding that it leaves out moves the scores by more than
+# this share of their norm, as in a MobileNetV3, it is another model, and the twin must round too.
+SMOOTH_TOLERANCE = 0.1
+
 
 class Twinned(nn.Module):
     """A pass under `torch.no_grad()` is the real model's. A pass with gradients on is the twin's alone."""
@@ -41,6 +45,19 @@ class OnCpu(Shared):
         return torch.cat([torch.atleast_1d(z.dequantize() if z.is_quantized else z) for z in scores]).to(
             images.device
         )
+
+
+def agree(scores: Tensor, truth: Tensor, tolerance: float) -> bool:
+    return scores.shape == truth.shape and bool((scores.detach() - truth).norm() <= tolerance * truth.norm())
+
+
+def round_if_needed(model: Model, images: Tensor) -> None:
+    """Make the twin of an int8 model round, if on `images` it strays too far without."""
+    if isinstance(model, Twinned) and isinstance(model.real, OnCpu):
+        twin = model.twin.model if isinstance(model.twin, OnCpu) else model.twin
+        assert isinstance(twin, Dequantized)
+        with torch.no_grad():
+            twin.rounding |= not agree(scores_of(model.twin(images)), model.real(images), SMOOTH_TOLERANCE)
 
 
 def with_twin(model: Model) -> Model:

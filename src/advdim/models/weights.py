@@ -15,8 +15,8 @@ from torch import Tensor
 
 from advdim.errors import InputError, first_line
 
-# In timm's order of preference, then as other scripts name them.
-EMA_ENTRIES = ("state_dict_ema", "model_ema", "ema_state_dict", "ema_model", "ema")
+# Those that timm loads. Other names are not safe: MMEngine keeps its raw weights in "ema_state_dict".
+EMA_ENTRIES = ("state_dict_ema", "model_ema")
 PLAIN_ENTRIES = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.(module\.)?")  # DataParallel and torch.compile
 EMA_PREFIX = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
@@ -33,11 +33,14 @@ class Weights:
     arguments: dict[str, Any]  # of the training script, where it stored them
     source: str = ""  # the part of the file that `state` came from
     ema: bool = False
+    passed_over: tuple[str, ...] = ()  # other entries that are named like an average
 
     @property
     def note(self) -> str:
         kind = "moving-average (EMA) weights" if self.ema else "weights"
-        return f"The {kind} are those of {self.path.name}{f', under {self.source!r}' if self.source else ''}."
+        where = f", under {self.source!r}" if self.source else ""
+        unused = "".join(f" Its entry {name!r} is not used." for name in self.passed_over)
+        return f"The {kind} are those of {self.path.name}{where}.{unused}"
 
     def outputs(self, layer: str) -> int:
         return len(self.weight(layer))
@@ -142,14 +145,12 @@ def open_weights(path: Path) -> Weights:
     arguments = top.get("args", top.get("hyper_parameters"))
     arguments = vars(arguments) if isinstance(arguments, argparse.Namespace) else arguments
     entries: list[str] = []
-    while isinstance(content, Mapping) and (
-        inner := [key for key in (*EMA_ENTRIES, *PLAIN_ENTRIES) if _holds_tensors(content.get(key))]
-    ):
-        entries.append(inner[0])
-        content = content[inner[0]]
+    while isinstance(content, Mapping) and (entry := _entry_of_weights(content)):
+        entries.append(entry)
+        content = content[entry]
     if any(isinstance(value, _Unread) for value in (content, top.get("model"))) and not entries:
         raise _holds_objects(path)
-    if not isinstance(content, Mapping) or not content or not all(map(torch.is_tensor, content.values())):
+    if not _is_state(content):
         raise InputError(f"{path} holds no state dict.")
     return Weights(
         path,
@@ -157,7 +158,23 @@ def open_weights(path: Path) -> Weights:
         dict(arguments) if isinstance(arguments, Mapping) else {},
         ".".join(entries),
         any(entry in EMA_ENTRIES for entry in entries),
+        tuple(
+            key
+            for key, value in top.items()
+            if EMA_PREFIX.search(str(key)) and isinstance(value, Mapping) and key not in entries
+        ),
     )
+
+
+def _entry_of_weights(content: Mapping[str, Any]) -> str | None:
+    """One with a usual name, or else the only one that is all tensors."""
+    named = [key for key in (*EMA_ENTRIES, *PLAIN_ENTRIES) if _holds_tensors(content.get(key))]
+    others = [key for key, value in content.items() if _is_state(value)]
+    return next(iter(named or (others if len(others) == 1 else ())), None)
+
+
+def _is_state(entry: object) -> bool:
+    return isinstance(entry, Mapping) and bool(entry) and all(map(torch.is_tensor, entry.values()))
 
 
 def _holds_tensors(entry: object) -> bool:
@@ -173,4 +190,5 @@ def load_into(network: torch.nn.Module, state: dict[str, Tensor], path: Path) ->
         network.load_state_dict(state)
     except RuntimeError as error:
         detail = " ".join(str(error).split()[5:])[:200]
-        raise InputError(f"{path} does not fit this architecture: {detail}") from error
+        hint = " If it was trained at another size, give that as its resolution." * ("pos_embed" in detail)
+        raise InputError(f"{path} does not fit this architecture: {detail}{hint}") from error

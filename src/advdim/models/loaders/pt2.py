@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from advdim.errors import InputError, first_line
 from advdim.models.contract import Classifier, Levels, Resolution, scores_of
-from advdim.models.layout import Arranged, Layout, described, layout_of
+from advdim.models.layout import SQUASHES, Arranged, Layout, described, layout_of, squashed
 from advdim.models.outputs import scores_index
 from advdim.models.weights import unreadable
 
@@ -54,7 +54,8 @@ def load_pt2(path: Path, resolution: Resolution | None) -> Classifier:
     layout = _with_batch_range(layout_of(example.shape, path, resolution), example.shape[0], program)
     graph = _following_its_input(program.module())
     index = _scores_index(graph, program.example_inputs, path)
-    network = Arranged(Program(graph, example.dtype, index), layout)
+    squash = _cut_squash(graph)
+    network = squashed(Arranged(Program(graph, example.dtype, index), layout), squash)
     notes = [f"The class scores are output {index} of {path.name}; its first holds features."] * bool(index)
     return described(network, layout, [] if example.dtype.is_floating_point else [Levels()], notes)
 
@@ -117,6 +118,21 @@ def _following_its_input(module: fx.GraphModule) -> fx.GraphModule:
         )
     module.recompile()
     return module
+
+
+def _cut_squash(module: fx.GraphModule) -> str | None:
+    """End a graph of one output before its last softmax or sigmoid, and say which it was."""
+    output = module.graph.output_node()
+    if len(output.all_input_nodes) != 1:
+        return None
+    (scores,) = output.all_input_nodes
+    kind = str(scores.target).removeprefix("aten.").partition(".")[0].replace("_", "")
+    if kind not in SQUASHES or scores.args[1:2] not in ((), (1,), (-1,)):
+        return None
+    output.replace_input_with(scores, scores.args[0])
+    module.graph.erase_node(scores)
+    module.recompile()
+    return kind
 
 
 def _scores_index(graph: fx.GraphModule, examples: Any, path: Path) -> int:

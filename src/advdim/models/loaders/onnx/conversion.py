@@ -11,11 +11,17 @@ import onnxruntime
 from onnx import ModelProto, numpy_helper
 from torch import nn
 
+from advdim.models.contract import Rounded
+
 
 def converted(model: ModelProto) -> nn.Module:
     # It warns in every pass, of nothing that a user can change. Its result is checked instead.
     warnings.filterwarnings("ignore", module="onnx2pytorch")
-    return onnx2pytorch.ConvertModel(_folded(model)).eval().requires_grad_(False)
+    module = onnx2pytorch.ConvertModel(_folded(model))
+    for node in module.onnx_model.graph.node:
+        if node.op_type == "Round":
+            setattr(module, module.mapping[node.output[0]], Rounded())
+    return module.eval().requires_grad_(False)
 
 
 def _folded(model: ModelProto) -> ModelProto:

@@ -1,7 +1,7 @@
 """A quantized or half-precision graph, written again in float32.
 
 A quantized activation is replaced by the real number that it stands for. It saturates as before, which
-also keeps a ReLU that the quantizer folded into its range, but it is not rounded.
+also keeps a ReLU that the quantizer folded into its range, and is rounded only on request.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,18 @@ UNARY = ("GlobalAveragePool", "AveragePool", "Sigmoid", "LeakyRelu", "Softmax")
 PRIVATE_ATTRIBUTES = ("channels_last", "opset")  # of ONNX Runtime's own QLinear operators
 
 
-def is_inexact(model: ModelProto) -> bool:
-    halves = any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer)
-    return halves or any("quantize" in node.op_type.lower() for node in model.graph.node)
+def is_half(model: ModelProto) -> bool:
+    return any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer)
 
 
-def in_float32(model: ModelProto) -> ModelProto:
-    writer = _Writer({tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer})
+def is_quantized(model: ModelProto) -> bool:
+    return any("quantize" in node.op_type.lower() for node in model.graph.node)
+
+
+def in_float32(model: ModelProto, *, rounding: bool = False) -> ModelProto:
+    writer = _Writer(
+        {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}, rounding
+    )
     for node in model.graph.node:
         writer.rewrite(node)
     read = {name for node in writer.nodes for name in node.input}
@@ -41,8 +46,8 @@ def in_float32(model: ModelProto) -> ModelProto:
 
 
 class _Writer:
-    def __init__(self, constants: dict[str, np.ndarray]) -> None:
-        self.constants = constants
+    def __init__(self, constants: dict[str, np.ndarray], rounding: bool) -> None:
+        self.constants, self.rounding = constants, rounding
         self.nodes: list[NodeProto] = []
         self.real: set[str] = set()  # quantized tensors that now hold real numbers, not levels
 
@@ -60,7 +65,7 @@ class _Writer:
         elif kind == "DequantizeLinear":
             self.add("Identity", [self.value(inputs[:3], axis=options.get("axis", 1))], output)
         elif kind == "DynamicQuantizeLinear":  # the levels become the values themselves
-            self.add("Identity", inputs[:1], output)
+            self.add("Identity", [self.rounded_to_its_range(inputs[0])], output)
             self.constants |= {
                 node.output[1]: np.ones((), np.float32),
                 node.output[2]: np.zeros((), np.uint8),
@@ -122,8 +127,21 @@ class _Writer:
             bounds = [
                 (level - shift.item()) * self.constants[scale].item() for level in (levels.min, levels.max)
             ]
+            if self.rounding:
+                name = self.rounded(name, self.constant(self.constants[scale].item()))
             self.add("Clip", [name, *map(self.constant, bounds)], output)
         self.real.add(output)
+
+    def rounded(self, name: str, step: str) -> str:
+        return self.add("Mul", [self.add("Round", [self.add("Div", [name, step])]), step])
+
+    def rounded_to_its_range(self, name: str) -> str:
+        if not self.rounding:
+            return name
+        ends = [self.add(kind, [name], keepdims=0) for kind in ("ReduceMax", "ReduceMin")]
+        high = self.add("Max", [ends[0], self.constant(np.finfo(np.float32).eps)])
+        span = self.add("Sub", [high, self.add("Min", [ends[1], self.constant(0)])])
+        return self.rounded(name, self.add("Div", [span, self.constant(255)]))
 
     def constant(self, values: Any) -> str:
         name = f"advdim_constant_{len(self.constants)}"

@@ -7,9 +7,10 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from advdim.errors import InputError
+from advdim.models.layout import SQUASHES
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-SQUASHES = ("Softmax", "LogSoftmax", "Sigmoid")
+RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze")
 WEIGHTED = re.compile(r"Gemm|MatMul|Conv")
 SCORES = re.compile(r"logit|score|prob|pred|softmax", re.IGNORECASE)
 NOT_SCORES = re.compile(r"feat|embed|hidden|pool|aux", re.IGNORECASE)
@@ -67,12 +68,14 @@ def behind_squash(model: ModelProto, name: str) -> tuple[str | None, str]:
     """The softmax or sigmoid over classes that computes `name`, if one does, and the name of its input."""
     source = name
     for node in reversed(nodes_behind(model, name)):
-        if node.op_type == "Identity" and source in node.output:
+        if node.op_type in RESHAPES and source in node.output:
             source = node.input[0]
         elif (
-            node.op_type in SQUASHES and source in node.output and attributes(node).get("axis", 1) in (1, -1)
+            node.op_type.lower() in SQUASHES
+            and source in node.output
+            and attributes(node).get("axis", 1) in (1, -1)
         ):
-            return node.op_type, node.input[0]
+            return node.op_type.lower(), node.input[0]
     return None, name
 
 

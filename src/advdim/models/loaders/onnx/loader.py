@@ -1,6 +1,7 @@
 """From an .onnx file to a classifier."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line
 from advdim.models.contract import Classifier, Levels, Model, Resolution
-from advdim.models.layout import Arranged, Layout, described, layout_of
+from advdim.models.layout import Arranged, Layout, described, layout_of, squashed
 from advdim.models.loaders.onnx import graphs
 from advdim.models.loaders.onnx.conversion import converted, with_free_batch
-from advdim.models.loaders.onnx.dequantizing import in_float32, is_inexact
-from advdim.models.twins import Shared, Twinned
+from advdim.models.loaders.onnx.dequantizing import in_float32, is_half, is_quantized
+from advdim.models.twins import SMOOTH_TOLERANCE, Shared, Twinned, agree
 from advdim.models.weights import unreadable
 
 DTYPES = {
@@ -25,10 +26,9 @@ DTYPES = {
     onnx.TensorProto.DOUBLE: torch.float64,
     onnx.TensorProto.UINT8: torch.uint8,
 }
-SQUASHES = {"Softmax": nn.Softmax(1), "LogSoftmax": nn.LogSoftmax(1), "Sigmoid": nn.Sigmoid()}
 # How far a twin's scores may lie from ONNX Runtime's, relative to their norm. A wrong conversion is off by
-# about 1. The rounding that the twin of a quantized graph leaves out reaches 0.3 in a MobileNet.
-TOLERANCE, INEXACT_TOLERANCE = 1e-3, 0.5
+# about 1. A twin that rounds is the last resort, and one value that rounds the other way can upset many.
+TOLERANCE, ROUNDING_TOLERANCE = 1e-3, 0.5
 CHECKED_IMAGES, CHECKED_SIDE = 3, 224
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,6 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
     layout = layout_of(graphs.shape_of(image), path, resolution, last=graphs.is_channels_last(model, image))
     scores = graphs.scores_output(model, output, path)
     notes = [f"The class scores are the output {scores!r} of {path.name}."] * (len(model.graph.output) > 1)
-    # A last softmax is repeated in PyTorch, where the attack can see behind it.
     squash, logits = graphs.behind_squash(model, scores)
     model = graphs.ending_at(model, logits)
     try:
@@ -81,7 +80,7 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
     except Exception as error:  # the converter fails in many ways, and the graph can be attacked without it
         notes.append(f"{path.name} has no gradient, since it could not be converted: {first_line(error)}")
         log.warning(notes[-1])
-    return described(nn.Sequential(network, SQUASHES[squash]) if squash else network, layout, before, notes)
+    return described(squashed(network, squash), layout, before, notes)
 
 
 def _samples(layout: Layout, resolution: Resolution | None, before: list[Levels]) -> Tensor:
@@ -91,23 +90,28 @@ def _samples(layout: Layout, resolution: Resolution | None, before: list[Levels]
     return nn.Sequential(*before)(nn.functional.interpolate(coarse, size, mode="bilinear"))
 
 
-def _twin(model: onnx.ModelProto, real: Model, layout: Layout, samples: Tensor) -> Model:
-    truth, tolerance = real(samples), INEXACT_TOLERANCE if is_inexact(model) else TOLERANCE
-    plain = in_float32(model)
+def _twin(model: onnx.ModelProto, real: Arranged, layout: Layout, samples: Tensor) -> Model:
+    """The first of several conversions that agrees with ONNX Runtime, from the fastest to the most exact."""
+    truth, smooth = real(samples), in_float32(model)
 
-    def checked(graph: onnx.ModelProto, layout: Layout) -> Model:
+    def checked(graph: onnx.ModelProto, layout: Layout, tolerance: float) -> Model:
         twin = Arranged(converted(graph), layout)
         with torch.inference_mode(False), torch.enable_grad():
             images = samples.clone().requires_grad_()
             scores = twin(images)
             torch.autograd.grad(scores.sum(), images)
-        if scores.shape != truth.shape or not (scores - truth).norm() <= tolerance * truth.norm():
+        if not agree(scores, truth, tolerance):
             raise ArithmeticError("its twin's scores differ from ONNX Runtime's.")
         return twin
 
+    tolerance = SMOOTH_TOLERANCE if is_quantized(model) or is_half(model) else TOLERANCE
     if layout.largest:
-        try:  # whole batches are faster, where the graph lets itself be freed
-            return checked(with_free_batch(plain, layout.largest), replace(layout, smallest=1, largest=None))
-        except Exception as error:
-            log.info("The twin keeps the graph's batch size: %s", error)
-    return checked(plain, layout)
+        with suppress(Exception):  # whole batches are faster, where the graph lets itself be freed
+            free = replace(layout, smallest=1, largest=None)
+            return checked(with_free_batch(smooth, layout.largest), free, tolerance)
+    try:
+        return checked(smooth, layout, tolerance)
+    except ArithmeticError:
+        if not is_quantized(model):
+            raise
+    return checked(in_float32(model, rounding=True), real.layout, ROUNDING_TOLERANCE)
