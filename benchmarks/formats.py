@@ -39,7 +39,9 @@ def forms(model, spare, folder):
         path = folder / f"{name}.onnx"
         torch.onnx.export(model, (example,), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
         yield name, advdim.load_model(path)
-    quantization.quantize_static(folder / "ONNX.onnx", folder / "q.onnx", Calibration(spare), per_channel=True)
+    quantization.quantize_static(
+        folder / "ONNX.onnx", folder / "q.onnx", Calibration(spare), per_channel=True
+    )
     yield "ONNX, int8", advdim.load_model(folder / "q.onnx")
     observed = quantize_fx.prepare_fx(copy.deepcopy(model.network), get_default_qconfig_mapping(), (spare,))
     observed(model.before(spare))

@@ -99,6 +99,14 @@ def test_a_program_in_training_mode_is_refused(tmp_path, layer):
         advdim.load_model(as_pt2(tmp_path, nn.Sequential(layer, Net())))
 
 
+def test_a_program_that_takes_uint8(tmp_path):
+    net, example = Net(lambda x: x.permute(0, 3, 1, 2).float() / 255), INPUTS["uint8"][0]
+    torch.export.save(torch.export.export(net, (example,)), tmp_path / "m.pt2")
+    assert_same(advdim.load_model(tmp_path / "m.pt2"), net.scores, photos())
+    with pytest.raises(advdim.InputError, match="takes uint8"):
+        advdim.load_model(tmp_path / "m.pt2", mean=0.5)
+
+
 def test_a_program_from_another_device(tmp_path):
     net = Net(leave=lambda _, logits: logits.float() + torch.arange(4, device=logits.device))
     with (

@@ -72,7 +72,7 @@ def test_transformers_matches_its_own_processor(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth", ".pt2", ".onnx"])
-@pytest.mark.parametrize("content", [b"<!DOCTYPE html><html>Not found</html>", b"PK\x03\x04 cut short"])
+@pytest.mark.parametrize("content", [b"<!DOCTYPE html><html>Not found</html>", b"PK\x03\x04 cut short", b""])
 def test_a_broken_file_is_named(tmp_path, suffix, content):
     (tmp_path / f"broken{suffix}").write_bytes(content)
     with pytest.raises(advdim.InputError, match=rf"broken\{suffix} (is a web page|cannot be read)"):

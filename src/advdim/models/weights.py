@@ -94,6 +94,10 @@ def unreadable(path: Path, error: BaseException) -> InputError:
         return InputError(f"{path} is a web page, not a model. Download it again.")
     if head.startswith(b"version https://git-lfs"):
         return InputError(f"{path} is a Git LFS pointer, not a model. Run 'git lfs pull'.")
+    if "torchscript" in str(error).lower():
+        return InputError(
+            f"{path} is TorchScript, which is code. Return torch.jit.load of it from a file.py:factory."
+        )
     if "Unsupported global" in str(error):
         return _holds_objects(path)
     return InputError(f"{path} cannot be read and may be cut short: {first_line(error)}")

@@ -31,7 +31,9 @@ class Program(nn.Module):
         return self
 
     def forward(self, pixels: Tensor) -> Tensor:
-        outputs = self.graph(pixels if self.dtype.is_floating_point else pixels.to(self.dtype))
+        # No gradient crosses uint8, so a pass that needs one takes the same levels as floats.
+        as_given = self.dtype.is_floating_point or torch.is_grad_enabled()
+        outputs = self.graph(pixels if as_given else pixels.to(self.dtype))
         return scores_of(outputs[self.index] if self.index else outputs)
 
 
@@ -106,12 +108,15 @@ def _with_batch_range(layout: Layout, batch: Any, program: Any) -> Layout:
 
 
 def _following_its_input(module: fx.GraphModule) -> fx.GraphModule:
-    """Export writes the device into every operator that makes or checks a tensor."""
+    """Export writes the device into each operator that makes a tensor, and asserts types and devices."""
     graph = module.graph
     (images,) = graph.find_nodes(op="placeholder")
     with graph.inserting_after(images):
         device = graph.call_function(getattr, (images, "device"))
     for node in graph.nodes:
+        if "assert_tensor_metadata" in str(node.target):
+            graph.erase_node(node)
+            continue
         arguments: Any = (node.args, node.kwargs)
         node.args, node.kwargs = fx.node.map_aggregate(
             arguments, lambda value: device if isinstance(value, torch.device) else value
@@ -129,7 +134,7 @@ def _cut_squash(module: fx.GraphModule) -> str | None:
     kind = str(scores.target).removeprefix("aten.").partition(".")[0].replace("_", "")
     if kind not in SQUASHES or scores.args[1:2] not in ((), (1,), (-1,)):
         return None
-    output.replace_input_with(scores, scores.args[0])
+    output.replace_input_with(scores, scores.all_input_nodes[0])
     module.graph.erase_node(scores)
     module.recompile()
     return kind

@@ -57,6 +57,8 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
         model = onnx.load(path)
     except Exception as error:
         raise unreadable(path, error) from error
+    if not model.graph.node:
+        raise unreadable(path, EOFError("it holds no graph."))
     image = graphs.image_input(model, path)
     if (dtype := DTYPES.get(image.type.tensor_type.elem_type)) is None:
         raise InputError(f"{path} must take pixels as floats or uint8, but takes {graphs.type_name(image)}.")
