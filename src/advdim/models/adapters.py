@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advdim.models.contract import Classifier, Model, evaluating, resolution_of
+from advdim import devices
+from advdim.models.contract import Classifier, Model, evaluating, in_float32, resolution_of
 from advdim.models.loaders.jax import as_jax
 from advdim.models.loaders.keras import from_keras, is_keras
 from advdim.models.outputs import Selected, scores_index
@@ -32,26 +33,27 @@ def as_classifier(model: Any) -> Classifier:
 
 
 def adapted(model: Model, probe: Tensor) -> Model:
-    """A Keras model, a JAX function or an int8 model with a gradient; one that returns features first,
-    reduced to its scores. Any other model is returned as it is. `probe` holds a few clean images.
+    """`model` as a function of tensors like `probe`, in float32 on their device, with a gradient if it can.
+
+    This takes in Keras models, JAX functions, int8 models and models that return features before their
+    scores. A model that needs none of it is returned as it is. `probe` holds clean images.
     """
-    if is_keras(model):
-        return from_keras(model)
-    model = with_twin(model)
-    network, before = (
-        (model.network, model.before) if isinstance(model, Classifier) else (model, nn.Identity())
-    )
-    image, outputs = probe[:1].clone(), None
-    amended: Model | None = None
-    with torch.inference_mode(False), torch.random.fork_rng([]), torch.enable_grad(), evaluating(model):
-        try:
-            image = before(probe[:1].clone().requires_grad_() * 1)
-            outputs = network(image)
-            round_if_needed(network, image)
-        except Exception:  # the diagnosis says why, unless it is a JAX function
-            amended = None if isinstance(network, nn.Module) else as_jax(network, image)
-        if index := scores_index(outputs):
-            amended = Selected(network, index)
-    if amended is None:
+    with torch.inference_mode(False):
+        model = in_float32(from_keras(model) if is_keras(model) else with_twin(model), probe.device)
+        whole = model if isinstance(model, Classifier) else Classifier(model)
+        with devices.seeded(0, probe.device), torch.enable_grad(), evaluating(model):
+            network = _amended(whole, probe[:1].clone().requires_grad_() * 1)
+    if network is None:
         return model
-    return model.rebuilt(list(model.before), amended) if isinstance(model, Classifier) else amended
+    return whole.rebuilt(list(whole.before), network) if whole is model else network
+
+
+def _amended(model: Classifier, image: Tensor) -> Model | None:
+    """What one pass shows should replace the model's network."""
+    try:
+        image = model.before(image)
+        index = scores_index(model.network(image.clone()))
+        round_if_needed(model.network, image)
+    except Exception:  # the attack's diagnosis will say why, unless this is a JAX function
+        return None if isinstance(model.network, nn.Module) else as_jax(model.network, image)
+    return Selected(model.network, index) if index else None

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -190,8 +190,9 @@ def modules_of(model: Any) -> list[nn.Module]:
         return list(model.modules())
     held = [getattr(model, "__self__", None), *getattr(model, "__dict__", {}).values()]
     if inspect.isfunction(model):
-        names = inspect.getclosurevars(model)
-        held += [*names.nonlocals.values(), *names.globals.values()]
+        with suppress(ValueError):  # it refers to a variable that has no value yet
+            names = inspect.getclosurevars(model)
+            held += [*names.nonlocals.values(), *names.globals.values()]
     return [module for item in held if isinstance(item, nn.Module) for module in item.modules()]
 
 
