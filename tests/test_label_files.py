@@ -110,8 +110,9 @@ def test_a_roboflow_export(tmp_path):
         ('file,label,notes\na.png,cat,"big\nb.png,dog,\n', "line 2: a quote"),
         ('id,label,notes\n\na,cat,"big\nb,dog,small"\n', "line 3: a quote"),
         ('file,label,notes\na.png,cat,"big\n' + "b.png,dog,\n" * 20_000, "line 2: a quote"),
+        ("a.png,0\n" * 6 + "b.png,#DIV/0!", "line 7: the label is '#DIV/0!'"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_no_label_is_guessed_or_dropped(tmp_path, text, message):
     fill(tmp_path, {"a.png": RED, "b.png": BLUE, "list.csv": text})

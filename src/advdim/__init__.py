@@ -24,6 +24,7 @@ _NAMES = {
     "InputError": "errors",
     "load_images": "loading",
     "load_model": "models.loading",
+    "from_jax": "models.loaders.jax",
     "defend": "models.defenses",
     "localize": "analysis.localization",
     "separation": "analysis.separation",

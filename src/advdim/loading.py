@@ -20,10 +20,10 @@ from advdim.data.listing import list_images
 from advdim.data.pixels import as_unit, unequal
 from advdim.data.preprocessing import FITS, USUAL_SIDE, Preprocessing, checked_size, usual_size
 from advdim.errors import InputError, choose
-from advdim.models.contract import Classifier, as_classifier, as_logits, device_of, evaluating, in_float32
+from advdim.models.adapters import as_classifier
+from advdim.models.predicting import clean_logits, takes_gray
 
 SURVEYED = 64  # photos enough to tell their usual size, and which order of classes fits
-BATCH = 16
 
 
 def load_images(
@@ -72,7 +72,8 @@ def load_images(
     preprocessing = Preprocessing(size, fit=choose("fit", plain_fit, FITS), transform=transform, ladder=True)
     if classifier:
         recipe, studied = None if fit else classifier.recipe, classifier.regime is not None
-        preprocessing = replace(preprocessing, channels=classifier.channels, recipe=recipe, ladder=studied)
+        channels = 1 if takes_gray(classifier, size) else 3
+        preprocessing = replace(preprocessing, channels=channels, recipe=recipe, ladder=studied)
 
     images, collection = _decoded(collection, preprocessing)
     if collection.skipped:
@@ -80,13 +81,14 @@ def load_images(
         warnings.warn(f"{len(collection.skipped)} files left out, such as {name} ({reason}).", stacklevel=2)
     photos = collection.photos
     names = list(classes if classes is not None else (classifier and classifier.classes) or ())
-    labels, indexed = None, bool(classifier or names or everything.order)
+    labels, indexed = None, bool(classifier or names)
     if everything.classes:
-        rows = np.random.default_rng(seed).permutation(len(photos))[:SURVEYED]
-        outputs = len(names) or (_logits(classifier, images[:1]).shape[1] if classifier else None)
+        outputs = len(names) or (clean_logits(classifier, images[:1]).shape[1] if classifier else None)
         mapping = match_classes(everything, outputs, names)
-        if mapping.rivals:
-            predictions = _logits(classifier, images[rows]).argmax(1).tolist() if classifier else None
+        if disputed := mapping.disputed:
+            order = np.random.default_rng(seed).permutation(len(photos)).tolist()
+            rows = sorted(order, key=lambda row: photos[row].label not in disputed)[:SURVEYED]
+            predictions = clean_logits(classifier, images[rows]).argmax(1).tolist() if classifier else None
             mapping = settle_order(mapping, [photos[row].label or "" for row in rows], predictions)
         if mapping.note:
             warnings.warn(mapping.note, stacklevel=2)
@@ -118,12 +120,3 @@ def _decoded(collection: Collection, preprocessing: Preprocessing) -> tuple[Tens
         if row != place:
             images[row] = images[place]
     return torch.from_numpy(images[: len(kept.photos)]), kept
-
-
-def _logits(model: Classifier, images: Tensor) -> Tensor:
-    device = device_of(model) or images.device
-    exact = in_float32(model, device)
-    with torch.no_grad(), evaluating(exact):
-        return torch.cat(
-            [as_logits(exact(x.to(device, copy=True)), len(x)).cpu() for x in images.split(BATCH)]
-        )

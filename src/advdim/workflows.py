@@ -15,6 +15,7 @@ from advdim.errors import InputError
 from advdim.report.build import write_report
 from advdim.report.comparison import compare_runs
 from advdim.study import settings as schema
+from advdim.study.arguments import from_memory, name_of_images, named
 from advdim.study.folder import check_free, claimed, folder_for
 from advdim.study.gate import open_baseline
 from advdim.study.jobs import forget_results
@@ -26,15 +27,6 @@ if TYPE_CHECKING:
     from advdim.data.collection import Collection
 
 logger = logging.getLogger(__name__)
-
-
-def _named(model: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A model given as an object, or None; and options that name it."""
-    if isinstance(model, str | Path):
-        return None, options | {"model": str(model)}
-    if not callable(model):
-        raise InputError(f"Expected a model or its name, got {type(model).__name__}.")
-    return model, options | {"model": getattr(model, "__name__", type(model).__name__)}
 
 
 def _folder(kind: str, out: str | None, *names: str) -> Path:
@@ -49,10 +41,17 @@ def _inputs(collection: "Collection") -> Iterator[Path]:
 
 
 def measure(
-    model: Any, images: str | Path, *, oracle: str | Callable[..., Any] | None = None, **options: Any
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    *,
+    oracle: str | Callable[..., Any] | None = None,
+    **options: Any,
 ) -> Run:
     """Attack `model`, a name or an object, on `images` at each resolution.
 
+    `images` is a path, a tensor, an array, a list, a Dataset, a DataLoader or the result of `load_images`.
+    `labels` are for those that bring none. `transform` may be a function from a PIL image to pixels in [0,1].
     `oracle` is a labelling function from images to classes, which the error-region risk needs.
     `method` may be whatever `advdim.attack` takes.
     """
@@ -61,7 +60,7 @@ def measure(
     function = oracle if callable(oracle) else None
     method = None if isinstance(options.get("method"), str) else options.pop("method", None)
     options |= {"method": schema.OUTSIDE} if method else {}
-    model, options = _named(model, options | {"images": images, "oracle": None if function else oracle})
+    model, transform, options = named(model, images, options | {"oracle": None if function else oracle})
     names = [str(options.get(key) or "") for key in ("model", "weights", "images")]
     folder = _folder("measure", out, *names)
     if not out:
@@ -71,12 +70,10 @@ def measure(
 
     from advdim.study.cluster import pool_for
     from advdim.study.measure import measure_into
-    from advdim.study.target import prepare, refuse_one_class
+    from advdim.study.preparing import prepared
 
-    target = prepare(settings, model, spare=48 * (settings.step == "tune"))
-    if settings.gated and not target.outputs and not settings.allow_chance:
-        refuse_one_class(target)
     with (
+        prepared(settings, model, images, labels, transform, spare=48 * (settings.step == "tune")) as target,
         claimed(folder, "measure", _inputs(target.collection)) as claim,
         pool_for(settings, target.device, claim.work, [target.photos[0].path]) as pool,
     ):
@@ -84,39 +81,41 @@ def measure(
         return claim.publish(write_report(run))
 
 
-def run_study(source: str | Path, **options: Any) -> Run:
+def run_study(source: Any, **options: Any) -> Run:
     """Train and attack networks at each resolution. `source` is the images, or a TOML file of settings."""
-    settings = schema.study_settings(source, options)
-    folder = _folder("study", settings.out, str(source).removesuffix(".toml"))
+    settings = schema.study_settings(name_of_images(source), options)
+    folder = _folder("study", settings.out, name_of_images(source).removesuffix(".toml"))
 
     from advdim.data.ladder import build_ladder
     from advdim.study import study
     from advdim.study.cluster import pool_for
     from advdim.study.plan import Plan
 
-    settings, device, collection, resolutions = study.checked(settings)
-    with (
-        claimed(folder, "study", _inputs(collection)) as claim,
-        pool_for(settings, device, claim.work, []) as pool,
-    ):
-        ladder = build_ladder(
-            collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
-        )
-        plan = Plan(settings, ladder, claim.work, device)
-        return claim.publish(write_report(study.study_into(claim.draft, plan, pool)))
+    with from_memory(source, settings) as given:
+        settings, device, collection, resolutions = study.checked(settings, given)
+        with (
+            claimed(folder, "study", _inputs(collection)) as claim,
+            pool_for(settings, device, claim.work, []) as pool,
+        ):
+            ladder = build_ladder(
+                collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
+            )
+            plan = Plan(settings, ladder, claim.work, device)
+            return claim.publish(write_report(study.study_into(claim.draft, plan, pool)))
 
 
-def plan_study(source: str | Path, **options: Any) -> pd.DataFrame:
+def plan_study(source: Any, **options: Any) -> pd.DataFrame:
     """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
-    settings = schema.study_settings(source, options)
-    work = _folder("study", settings.out, str(source).removesuffix(".toml")) / WORK
+    settings = schema.study_settings(name_of_images(source), options)
+    work = _folder("study", settings.out, name_of_images(source).removesuffix(".toml")) / WORK
 
     from advdim.data.ladder import foreseen_ladder
     from advdim.study import study
     from advdim.study.estimate import estimate
     from advdim.study.plan import Plan
 
-    settings, device, collection, resolutions = study.checked(settings)
+    with from_memory(source, settings) as given:
+        settings, device, collection, resolutions = study.checked(settings, given)
     ladder = foreseen_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
     return estimate(study.all_jobs(Plan(settings, ladder, work, device)), device)
 
@@ -134,36 +133,37 @@ def run_demo(out: str | None = None, **options: Any) -> Run:
     )
 
 
-def run_subspace(model: Any, images: str | Path, **options: Any) -> Run:
+def run_subspace(model: Any, images: Any, labels: Any = None, **options: Any) -> Run:
     """Attack `model` inside subspaces of several sizes, and hold the results against the theory."""
-    model, options = _named(model, options | {"images": images})
+    model, transform, options = named(model, images, options)
     settings = schema.validated(schema.SubspaceSettings, options)
     folder = _folder("subspace", settings.out, settings.model, settings.weights or "", settings.images)
 
     from advdim.study import subspace
+    from advdim.study.preparing import prepared
     from advdim.study.reuse import source_key
-    from advdim.study.target import prepare
 
-    target = prepare(settings, model, spare=subspace.FITTING_IMAGES)
-    rungs = subspace.rungs_of(settings, target)
-    with claimed(folder, "subspace", _inputs(target.collection)) as claim:
-        if not target.source or (settings.surrogate and not source_key(settings.surrogate)):
-            forget_results(claim.work)
-        run = subspace.subspace_into(claim.draft, claim.work, settings, target, rungs)
-        return claim.publish(write_report(run))
+    with prepared(settings, model, images, labels, transform, spare=subspace.FITTING_IMAGES) as target:
+        rungs = subspace.rungs_of(settings, target)
+        with claimed(folder, "subspace", _inputs(target.collection)) as claim:
+            if not target.source or (settings.surrogate and not source_key(settings.surrogate)):
+                forget_results(claim.work)
+            run = subspace.subspace_into(claim.draft, claim.work, settings, target, rungs)
+            return claim.publish(write_report(run))
 
 
-def run_localize(images: str | Path, **options: Any) -> Run:
+def run_localize(images: Any, **options: Any) -> Run:
     """Estimate how localized and how separated the classes of `images` are, at each resolution."""
-    settings = schema.validated(schema.LocalizeSettings, options | {"images": images})
+    settings = schema.validated(schema.LocalizeSettings, options | {"images": name_of_images(images)})
     folder = _folder("localize", settings.out, settings.images)
 
     from advdim.study import localizing
 
-    collection, resolutions = localizing.checked(settings)
-    with claimed(folder, "localize", _inputs(collection)) as claim:
-        run = localizing.localize_into(claim.draft, claim.work, settings, collection, resolutions)
-        return claim.publish(write_report(run))
+    with from_memory(images, settings) as given:
+        collection, resolutions = localizing.checked(settings, given)
+        with claimed(folder, "localize", _inputs(collection)) as claim:
+            run = localizing.localize_into(claim.draft, claim.work, settings, collection, resolutions)
+            return claim.publish(write_report(run))
 
 
 def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:

@@ -16,6 +16,7 @@ from advdim.analysis import volumes
 from advdim.analysis.volumes import Box, Ellipsoid
 from advdim.attacks.inputs import checked_images
 from advdim.data import augmentation
+from advdim.data.gathering import gathered
 from advdim.errors import InputError, choose
 
 METHODS = ("conformal", "pca-box")
@@ -159,7 +160,7 @@ def augmented_box(
 
 def _as_samples(images: Any) -> Tensor:
     """Images that lie on the 8-bit grid come back as uint8."""
-    samples = torch.as_tensor(images).detach()
+    samples, _ = gathered(images)
     checked_images(samples[:, None, None] if samples.ndim == 2 else samples, box=False)
     if samples.dtype == torch.uint8 or not len(samples):
         return samples
@@ -183,7 +184,7 @@ def localize(
     """Estimate the localization rate of one class.
 
     Args:
-        images: (N, C, H, W) or (N, n), in [0,1] or uint8.
+        images: (N, C, H, W) or (N, n), in [0,1] or uint8; or a Dataset, a DataLoader and the like.
         method: "conformal", an ellipsoid that holds a share `coverage` of new images; or "pca-box", the
             dimensionality paper's biased estimator, which needs more images than dimensions.
         augment: For the box, first grow the images to this many by the paper's augmentation. A tenth of

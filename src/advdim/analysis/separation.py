@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.inputs import checked_classes, checked_images
+from advdim.data.gathering import gathered, refuse_shuffled
 from advdim.errors import InputError
 
 BLOCK_VALUES = 2**27
@@ -64,9 +65,12 @@ def nearest_neighbors(
     return pd.concat(parts, ignore_index=True)
 
 
-def separation(images: Any, labels: Any, *, device: str | None = None) -> pd.DataFrame:
-    """A row for each image: see `nearest_neighbors`."""
-    images = checked_images(images)
+def separation(images: Any, labels: Any = None, *, device: str | None = None) -> pd.DataFrame:
+    """A row for each image: see `nearest_neighbors`. A Dataset or the like may bring its own labels."""
+    if labels is not None:
+        refuse_shuffled(images, "labels")
+    images, own = gathered(images)
+    images, labels = checked_images(images), own if labels is None else labels
     classes = checked_classes("labels", labels, len(images), None).numpy()
     if len(set(classes)) < 2:
         raise InputError("Separation needs images of at least two classes.")

@@ -17,10 +17,12 @@ from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.feeding import ahead
 from advdim.attacks.findings import Verdict, shared
-from advdim.attacks.inputs import as_float, check_logits, checked_classes, checked_images
+from advdim.attacks.inputs import as_float, check_logits, checked_classes, model_inputs
 from advdim.attacks.result import AttackResult
 from advdim.attacks.rowwise import NORMS
 from advdim.bounds.quantile import quantile
+from advdim.data.gathering import is_stream, refuse_shuffled
+from advdim.data.pixels import as_tensor
 from advdim.errors import InputError, choose
 from advdim.models.contract import Model, device_of
 
@@ -56,8 +58,10 @@ def attack(
 
     Args:
         model: Any module or function from pixels in [0,1] to class scores.
-        images: (N, C, H, W), float in [0,1] or uint8. uint8 examples come back only with `quantize`.
-        labels: (N,). Without them the model's own predictions are attacked.
+        images: (N, C, H, W), float in [0,1] or uint8; or a list, a Dataset, a DataLoader or the result
+            of `load_images`. uint8 examples come back only with `quantize`.
+        labels: (N,) or one-hot. By default those that come with the images; without any, the model's own
+            predictions are attacked.
         target: A class to reach, or one for each image.
         norm: "l2", "linf", "l1" or "l0".
         method: "auto", "pgd", "simba", "square" or "hopskipjump"; their settings, such as `PGD(step=0.1)`;
@@ -71,21 +75,24 @@ def attack(
     """
     if not callable(model):
         raise InputError(f"Expected a model to call, got {type(model).__name__}. See advdim.load_model.")
-    images = checked_images(images, box=box)
     if subspace is not None and not isinstance(subspace, subspaces.Subspace):
         subspace = subspaces.basis(subspace)
     constraints = Constraints(choose("norm", norm, NORMS), quantize, subspace, box)
     effort = choose("effort", effort, EFFORTS)
     if resolve_method(method, constraints) and effort != "default":
         raise InputError("effort applies to method 'auto' only.")
+    if target is not None and as_tensor(target, "target").ndim:
+        refuse_shuffled(images, "targets")
+    streamed = is_stream(images)
+    images, labels = model_inputs(model, images, labels, keep_bytes=quantize, box=box)
     where = devices.resolve(device or device_of(model) or images.device)
 
     count, home = len(images), images.device
     keep_bytes = quantize and images.dtype == torch.uint8
     with torch.inference_mode(False):
-        adversarial = torch.empty(
-            images.shape, dtype=torch.uint8 if keep_bytes else torch.float32, device=home
-        )
+        # A stream was read into a tensor of our own, where each example can take its image's place.
+        kind = torch.uint8 if keep_bytes else torch.float32
+        adversarial = images if streamed else torch.empty(images.shape, dtype=kind, device=home)
         distance, mse, steps = (torch.zeros(count, device=home) for _ in range(3))
         prediction = torch.zeros(count, dtype=torch.long, device=home)
         attacked = prediction > 0
@@ -159,7 +166,7 @@ def tune_step(
     base: PGD | None = None,
 ) -> PGD:
     """The paper's PGD with its step chosen on validation `images`. Pass the result as `method`."""
-    base = base or PGD()
+    base, (images, labels) = base or PGD(), model_inputs(model, images, labels)
     results = {step: attack(model, images, labels, method=replace(base, step=step)) for step in steps}
     if not any(result.attacked.any() for result in results.values()):
         raise InputError("Tuning needs at least one correctly classified image.")

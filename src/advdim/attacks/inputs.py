@@ -6,43 +6,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advdim.data.gathering import gathered, is_stream, refuse_shuffled
+from advdim.data.images import Images
+from advdim.data.pixels import as_gray, as_tensor, check_layout, check_values
+from advdim.data.preprocessing import Preprocessing
+from advdim.data.streams import indices_of
 from advdim.errors import InputError
-from advdim.limits import check_resolution
+from advdim.models.adapters import as_classifier
+from advdim.models.contract import Model, size_of
+from advdim.models.predicting import takes_gray
 
 NAMED = 5  # images in a message
-ROUNDING = 1e-5  # how far outside [0,1] resizing or arithmetic may leave a pixel
 
 
 def checked_images(images: Any, *, box: bool = True) -> Tensor:
-    images = torch.as_tensor(images).detach()
-    shape = tuple(images.shape)
-    if images.ndim != 4:
-        fix = " For one image, pass image[None]." if images.ndim == 3 else ""
-        raise InputError(f"Expected images of shape (N, C, H, W), got {shape}.{fix}")
-    if shape[3] in (1, 3, 4) and shape[1] > 4:
-        raise InputError(
-            f"Expected the layout (N, C, H, W), got {shape}, which has its channels last. Pass "
-            "images.permute(0, 3, 1, 2)."
-        )
-    if not images.is_floating_point() and images.dtype != torch.uint8:
-        raise InputError(f"Expected float images in [0,1] or uint8, got {images.dtype}.")
-    if not images.numel():
-        return images
-    if min(shape[2:]) > 1:
-        check_resolution(max(shape[2:]))
-    if images.is_floating_point():
-        low, high = (float(value) for value in images.aminmax())
-        if not (abs(low) < torch.inf and abs(high) < torch.inf):
-            raise InputError("The images hold NaN or infinite values.")
-        if box and (low < -ROUNDING or high > 1 + ROUNDING):
-            fix = (
-                "Divide them by 255, or pass uint8."
-                if low >= 0 and high > 8
-                else "If they are normalized by mean and std, pass the raw pixels and normalize inside "
-                "the model."
-            )
-            raise InputError(f"Expected pixels in [0,1], got values from {low:.3g} to {high:.3g}. {fix}")
+    images = as_tensor(images)
+    check_layout(images)
+    check_values(images, box=box)
     return images
+
+
+def model_inputs(
+    model: Model, source: Any, labels: Any, *, keep_bytes: bool = True, box: bool = True
+) -> tuple[Tensor, Any]:
+    """Any source of images as one checked tensor; and `labels`, or else those that came with the images."""
+    if labels is not None:
+        refuse_shuffled(source, "labels")
+    described = as_classifier(model) if isinstance(source, Images) or is_stream(source) else None
+    preprocessing = None
+    if described and described.resolution:
+        preprocessing = Preprocessing(
+            size_of(described.resolution), described.channels, recipe=described.recipe
+        )
+    with torch.inference_mode(False):
+        images, own = gathered(source, preprocessing, keep_bytes=keep_bytes)
+        images = checked_images(images, box=box)
+        if images.shape[1] == 3 and takes_gray(model, images.shape[2:]):
+            images = as_gray(images)
+    if labels is None and isinstance(source, Images) and described and described.classes:
+        own = source.labels_for(described.classes)
+    return images, own if labels is None else labels
 
 
 def as_float(images: Tensor, device: torch.device, *, box: bool = True) -> Tensor:
@@ -66,11 +69,12 @@ def check_logits(logits: Tensor, names: Sequence[object]) -> Tensor:
 
 
 def checked_classes(name: str, values: Any, count: int, classes: int | None) -> Tensor:
-    """One class index for each of `count` images. Only a target may be given once for all."""
+    """One class for each of `count` images, as an index or one-hot. A target may be given once for all."""
     try:
-        given = torch.as_tensor(values).detach().cpu()
-    except (TypeError, ValueError, RuntimeError) as error:
+        given = as_tensor(values).cpu()
+    except InputError as error:
         raise InputError(f"Expected {name} as class indices, got {type(values).__name__}.") from error
+    given = indices_of(given) if given.shape[:1] == (count,) else given
     if given.ndim == 0 and (name == "target" or count == 1):
         given = given.expand(count)
     if given.shape not in ((count,), (count, 1)) or (given != given.long()).any():

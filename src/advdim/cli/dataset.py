@@ -10,6 +10,7 @@ def dataset(
     classes: o.Classes = None,
     per_class: o.PerClass = None,
     download: o.Download = None,
+    label_column: o.LabelColumn = None,
     fit: o.Fit = None,
     seed: o.Seed = None,
     json: o.Json = False,

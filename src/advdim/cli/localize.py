@@ -24,6 +24,7 @@ def localize(
     preset: o.Preset = None,
     classes: o.Classes = None,
     per_class: o.PerClass = None,
+    label_column: o.LabelColumn = None,
     fit: o.Fit = None,
     device: o.Device = None,
     seed: o.Seed = None,

@@ -10,7 +10,7 @@ def measure(
     model: o.Model,
     images: o.Images,
     out: o.Out = None,
-    resolutions: o.Resolutions = None,
+    resolutions: o.Sizes = None,
     limit: o.Limit = None,
     targets: o.Targets = None,
     fail_under: Annotated[
@@ -31,7 +31,11 @@ def measure(
     weights: o.Weights = None,
     classes: o.ModelClasses = None,
     split: o.Split = None,
-    fit: o.Fit = None,
+    label_column: o.LabelColumn = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    fit: o.ModelFit = None,
+    transform: o.Transform = None,
     defense: Annotated[
         str | None, Option(metavar="jpeg|denoise", help="Put a defense in front of the model.")
     ] = None,

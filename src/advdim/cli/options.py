@@ -18,11 +18,36 @@ Images = Annotated[
     str,
     Argument(
         metavar="IMAGES",
-        help="Class folders, a CSV of files and labels, plain photos, Parquet files or hf:NAME.",
+        help="Class folders, a file of labels, plain photos, Parquet files or hf:NAME.",
     ),
 ]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default a folder under runs/.")]
 Resolutions = Annotated[str | None, Option(metavar="64,128", help="Image sizes in px.")]
+Sizes = Annotated[
+    str | None,
+    Option(
+        metavar="64,128", help="Image sizes in px, or height x width as in 48x64. By default the model's own."
+    ),
+]
+LabelColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column of a label file that holds the class.")
+]
+Mean = Annotated[
+    str | None,
+    Option(metavar="R,G,B", help="The model's normalization, for pixels in [0,1]. By default its own."),
+]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="See --mean. A fraction such as 1/255 works too.")]
+Transform = Annotated[
+    str | None,
+    Option(metavar="file.py:function", help="Your own resize: from a PIL image to pixels in [0,1]."),
+]
+ModelFit = Annotated[
+    str | None,
+    Option(
+        metavar="squash|crop",
+        help="Resize the whole photo, or its center. By default the model's own recipe, or else squash.",
+    ),
+]
 Limit = Annotated[int | None, Option(metavar="N", help="Attack a seeded sample of N images.")]
 Targets = Annotated[
     str | None,
@@ -72,7 +97,8 @@ Weights = Annotated[
     str | None, Option(metavar="FILE", help="Local weights for timm:NAME, torchvision:NAME or a factory.")
 ]
 ModelClasses = Annotated[
-    str | None, Option(metavar="A,B|FILE", help="The model's classes in the order of its outputs.")
+    str | None,
+    Option(metavar="A,B|FILE", help="The model's classes in the order of its outputs; zero-shot for CLIP."),
 ]
 Split = Annotated[
     str | None,

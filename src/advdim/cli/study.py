@@ -35,6 +35,7 @@ def study(
     classes: o.Classes = None,
     per_class: o.PerClass = None,
     download: o.Download = None,
+    label_column: o.LabelColumn = None,
     fit: o.Fit = None,
     method: o.Method = None,
     norm: o.Norm = None,

@@ -10,7 +10,7 @@ def subspace(
     model: o.Model,
     images: o.Images,
     out: o.Out = None,
-    resolutions: o.Resolutions = None,
+    resolutions: o.Sizes = None,
     limit: Annotated[
         int | None, Option(metavar="N", help="Attack a seeded sample of N images. Default: 64.")
     ] = None,
@@ -45,7 +45,11 @@ def subspace(
     weights: o.Weights = None,
     classes: o.ModelClasses = None,
     split: o.Split = None,
-    fit: o.Fit = None,
+    label_column: o.LabelColumn = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    fit: o.ModelFit = None,
+    transform: o.Transform = None,
     method: o.Method = None,
     effort: o.Effort = None,
     queries: o.Queries = None,

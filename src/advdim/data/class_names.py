@@ -20,8 +20,8 @@ BY_NAME, BY_INDEX, BY_WORDNET = (
 )
 ALPHABETICAL, OWN_ORDER = "alphabetical order", "the data set's own order"
 # How often luck may make a rival order look better. Any way to sort names is as likely as another, while
-# numbers mostly mean themselves.
-LUCK = {ALPHABETICAL: 0.1, BY_INDEX: 0.001}
+# numbers and declared orders mostly mean what they say.
+LUCK = {ALPHABETICAL: 0.1, BY_INDEX: 0.001, OWN_ORDER: 0.001}
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class ClassMapping:
     rule: str
     rivals: dict[str, dict[str, int]] = field(default_factory=dict)  # what other ways to sort would give
     note: str | None = None  # for the user, where the order was in doubt
+
+    @property
+    def disputed(self) -> set[str]:
+        rivals = self.rivals.values()
+        return {label for label, own in self.outputs.items() if any(rival[label] != own for rival in rivals)}
 
 
 @cache
@@ -55,11 +60,14 @@ def match_classes(collection: Collection, outputs: int | None, names: Sequence[s
         if outputs is not None and (last := max(places[label] for label in labels)) >= outputs:
             raise InputError(f"The label {last} is past the model's {outputs} outputs.")
         return ClassMapping({label: places[label] for label in labels}, BY_INDEX)
-    if places and outputs in (None, len(places)):
-        named = _outputs_by_name(names or ())
-        if all(place in named.get(_plain(label), {place}) for label, place in places.items()):
-            return ClassMapping({label: places[label] for label in labels}, OWN_ORDER)
-    mapping, rule = map_classes(labels, outputs, names)
+    named = _outputs_by_name(names or ())
+    agreed = all(place in named.get(_plain(label), {place}) for label, place in places.items())
+    if places and outputs in (None, len(places)) and agreed:
+        mapping, rule = {label: places[label] for label in labels}, OWN_ORDER
+        if any(_plain(label) in named for label in labels):
+            return ClassMapping(mapping, BY_NAME)
+    else:
+        mapping, rule = map_classes(labels, outputs, names)
     rivals: dict[str, dict[str, int]] = {}
     if rule in LUCK and outputs in (None, len(labels)):
         for name, key in SORTS.items():
@@ -84,7 +92,7 @@ def settle_order(
     mapping: ClassMapping, labels: Sequence[str], predictions: Sequence[int] | None
 ) -> ClassMapping:
     """Take the order of classes that fits the model's `predictions` on photos with these `labels`."""
-    if not mapping.rivals or (predictions is None and mapping.rule == BY_INDEX):
+    if not mapping.rivals or (predictions is None and mapping.rule != ALPHABETICAL):
         return mapping
     name, rival = next(iter(mapping.rivals.items()))
     if predictions is None:

@@ -17,7 +17,6 @@ from advdim.data.collection import Collection, Photo
 from advdim.data.pixels import as_levels, stacked
 from advdim.data.preprocessing import Preprocessing
 from advdim.data.viewing import opened
-from advdim.data.viewing import viewed as viewed
 from advdim.errors import InputError, first_line
 from advdim.progress import bar
 
@@ -146,7 +145,3 @@ def read_all(photos: Sequence[Photo], preprocessing: Preprocessing) -> tuple[np.
     reasons = {photos[place].name: result for place, result in results if isinstance(result, str)}
     nothing = np.empty((0, preprocessing.channels, *preprocessing.size), np.uint8)
     return stacked(images) if images else nothing, reasons
-
-
-def decode_all(photos: Sequence[Photo], resolution: int, fit: str) -> tuple[np.ndarray, dict[str, str]]:
-    return read_all(photos, Preprocessing((resolution, resolution), fit=fit, ladder=True))

@@ -21,7 +21,8 @@ LABEL_HEADS: tuple[str, ...] = (
 )
 LABEL_HEADS += ("labelname", "categoryid", "categoryname", "choice", "truelabel", "groundtruth")
 OTHER_HEADS = re.compile(
-    r"(image|img)?(id|idx|index|width|height|url)|unnamed\d*|notes?|comments?|caption|[xy](min|max|[012])|x|w|h"
+    r"(image|img)?(id|idx|index|width|height|url)|unnamed\d*|[xy](min|max|[012])|x|w|h"
+    r"|notes?|comments?|remarks?|description|caption"
 )
 BOX = 4  # numbers that follow the class in Tiny-ImageNet's annotations
 
@@ -80,7 +81,7 @@ def label_columns(
         if not all(same_classes(cells[filled[0]], cells[i]) for i in filled[1:]):
             raise ambiguous(path, [names[i] for i in sorted(filled)])
         return filled[:1]
-    worded = [i for i in others if not all(NUMBER.fullmatch(value) for value in cells[i] if value)]
+    worded = [i for i in others if 2 * sum(not NUMBER.fullmatch(value) for value in cells[i]) > len(rows)]
     if not header and len(others) == 1 + BOX and len(worded) == 1:
         return worded
     if len(others) > 1:

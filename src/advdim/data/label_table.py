@@ -10,6 +10,7 @@ from advdim.errors import InputError
 
 SPLIT_HEADS = ("split", "set", "subset", "partition")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "-")
+LEAST_NUMBERS = 5  # numeric labels enough to make one lone word among them a mistake
 UNLABELLED = "unlabeled"  # the column in which Roboflow marks images that have no class
 
 
@@ -32,6 +33,12 @@ def read_table(path: Path, label_column: str | None = None, locator: Locator | N
         classes = [header[i] for i in columns if heads[i] != UNLABELLED]
     else:
         labels = [_label(path, row, columns[0], classes) if columns else None for row in rows]
+    worded = [
+        (row, label) for row, label in zip(rows, labels, strict=True) if whole_number(label or "0") is None
+    ]
+    if len(worded) == 1 and len(rows) > LEAST_NUMBERS and not classes:
+        row, label = worded[0]
+        raise InputError(f"{path}, {row.place}: the label is {label!r}, and all others are whole numbers.")
     if "-1" in labels and not set(labels) <= {"-1", "1"}:  # how benchmarks withhold a label
         labels = [None if label == "-1" else label for label in labels]
 

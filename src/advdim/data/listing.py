@@ -45,10 +45,16 @@ def list_study_images(
     seed: int = 0,
     least_classes: int = 2,
     label_column: str | None = None,
+    given: Collection | None = None,
 ) -> Collection:
-    """A labelled collection, narrowed to the given `classes` and to `per_class` photos of each."""
+    """A labelled collection, narrowed to the given `classes` and to `per_class` photos of each.
+
+    `source` only names the images if they are `given`.
+    """
     preset = preset and choose("preset", preset, PRESETS)
-    collection = _food101(Path(source), download) if preset == "food30" else list_images(source, label_column)
+    collection = given or (
+        _food101(Path(source), download) if preset == "food30" else list_images(source, label_column)
+    )
     if preset == "vegseed":
         collection = _pooled(collection)
     if preset == "food30":

@@ -23,6 +23,8 @@ def as_tensor(values: Any, what: str = "images") -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().as_subclass(Tensor)
     try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return torch.stack(list(values)).detach()
         array = np.asarray(values)
         if not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -78,6 +80,13 @@ def as_unit(pixels: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 
 def as_levels(pixels: np.ndarray) -> np.ndarray:
     return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
+
+
+def as_gray(images: Tensor) -> Tensor:
+    """(..., 3, H, W) to (..., 1, H, W) with Pillow's weights. Equal channels keep their exact values."""
+    red, green, blue = images.float().split(1, -3)
+    gray = red + 0.587 * (green - red) + 0.114 * (blue - red)
+    return gray.round().to(torch.uint8) if images.dtype == torch.uint8 else gray
 
 
 def stacked(images: list[np.ndarray]) -> np.ndarray:

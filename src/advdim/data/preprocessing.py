@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from advdim.data.pixels import as_tensor, compact
+from advdim.data.pixels import as_gray, as_tensor, compact
 from advdim.data.viewing import DRAFT_UP_TO, plain, viewed
 from advdim.errors import InputError, first_line
 from advdim.limits import check_resolution
@@ -41,7 +41,9 @@ class Preprocessing:
         return self._transformed(image) if self.transform else planes(resized(image, self.size, self.fit))
 
     def of_input(self, pixels: np.ndarray) -> np.ndarray:
-        """What the user has made a model's input already changes only if another size is asked for."""
+        """A model's input that the user has made changes only for another size, or for a gray model."""
+        if self.channels == 1 and len(pixels) == 3:
+            pixels = as_gray(as_tensor(pixels)).numpy()
         if pixels.shape[1:] == self.size:
             return pixels
         return np.stack(
@@ -67,14 +69,14 @@ class Preprocessing:
 
     def __str__(self) -> str:
         if self.transform:
-            return f"Your own transform, {name_of(self.transform)}."
+            return f"Your own transform, {_steps_of(self.transform)}."
         if self.recipe:
             return str(self.recipe)
         part = "center of the photo" if self.fit == "crop" else "whole photo"
         return f"A bilinear, antialiased resize of the {part}{', in gray' * (self.channels == 1)}."
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def _steps_of(function: Callable[..., Any]) -> str:
     """torchvision's transforms show their steps. Other objects show only an address, which is left out."""
     text = " ".join(repr(function).split())
     return getattr(function, "__name__", type(function).__name__ if " at 0x" in text else text)

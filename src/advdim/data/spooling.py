@@ -21,12 +21,13 @@ from torchvision.datasets.folder import ImageFolder, default_loader
 from advdim import storage
 from advdim.data.collection import NO_LABEL, Collection, Photo, Span, collected, sample_key
 from advdim.data.decoding import in_parallel
+from advdim.data.gathering import refuse_shuffled
 from advdim.data.hub import list_dataset
 from advdim.data.images import Images
 from advdim.data.listing import list_images
 from advdim.data.pixels import compact, unequal
 from advdim.data.preprocessing import planes
-from advdim.data.streams import Label, Sample, count_of, is_indexed, samples, samples_of
+from advdim.data.streams import Label, Sample, class_of, count_of, is_array, is_indexed, samples, samples_of
 from advdim.data.viewing import as_rgb
 from advdim.errors import InputError
 from advdim.limits import check_classes
@@ -35,9 +36,16 @@ from advdim.progress import bar
 
 @contextmanager
 def listed(
-    source: Any, *, label_column: str | None = None, limit: int | None = None, seed: int = 0
+    source: Any,
+    labels: Any = None,
+    *,
+    label_column: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
 ) -> Iterator[Collection]:
     """Any source of images. From memory, no more than the seeded sample of `limit` need be kept."""
+    if labels is not None:
+        source = _relabelled(source, labels)
     if isinstance(source, str | Path):
         yield list_images(source, label_column)
     elif _is_hugging_face(source):
@@ -49,6 +57,18 @@ def listed(
         storage.cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="pixels-", dir=storage.cache_folder()) as folder:
             yield _spooled(source, Path(folder) / "pixels", limit, seed)
+
+
+def _relabelled(source: Any, labels: Any) -> Iterator[Sample]:
+    if isinstance(source, str | Path):
+        raise InputError("labels go with images from memory. On disk, use class folders or a label file.")
+    refuse_shuffled(source, "labels")
+    count, labels = 0, list(labels)
+    for count, (image, _) in enumerate(samples(source), 1):
+        if count <= len(labels):
+            yield image, class_of(labels[count - 1])
+    if count != len(labels):
+        raise InputError(f"Expected a label for each of {count} images, got {len(labels)}.")
 
 
 def _is_hugging_face(source: Any) -> bool:
@@ -83,7 +103,7 @@ def _chosen(source: Any, limit: int | None, seed: int) -> tuple[Iterable[tuple[s
     dataset: Any = (
         loader.dataset if loader and whole and count_of(loader) == count_of(loader.dataset) else source
     )
-    if not is_indexed(dataset) or len(getattr(dataset, "shape", "NCHW")) < 2:
+    if not is_indexed(dataset) or (is_array(dataset) and len(dataset.shape) != 4):
         return _streamed(source, limit, seed), count_of(source)
     rows = sorted(
         heapq.nsmallest(limit or len(dataset), range(len(dataset)), lambda i: sample_key(_name(i), seed))
@@ -132,13 +152,11 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int) -> Collectio
             file.write(pixels.data)
             advance(1)
     if not photos:
-        raise InputError(f"The {type(source).__name__} holds no images.")
+        raise InputError("The source holds no images.")
     if isinstance(source, Images):
         photos = [replace(photo, split=split) for photo, split in zip(photos, source.splits, strict=True)]
         found = _with_labels(photos, labels, source.classes)
-        return replace(
-            found, skipped=dict(source.skipped), order=found.order * source.indexed, indexed=source.indexed
-        )
+        return replace(found, skipped=dict(source.skipped), indexed=source.indexed)
     return _with_labels(photos, labels, _class_names(source))
 
 

@@ -45,11 +45,11 @@ class Table:
 def parse_table(path: Path, locator: Locator) -> Table:
     """Of all ways to split the file, the one that isolates the most images."""
     text, classes = read_text(path), list[str]()
+    lines = re.split(r"\r\n|\r|\n", text)
     if path.suffix.lower() in (".json", ".jsonl"):
-        rows, classes = _json_rows(path, text)
+        rows, classes = _json_rows(path, "\n".join(lines))
         readings = [rows]
     else:
-        lines = re.split(r"\r\n|\r|\n", text)
         readings = [*(_delimited(lines, separator) for separator in ",;\t|"), _spaced(lines)]
 
     def is_id(cell: str) -> bool:

@@ -31,6 +31,19 @@ def failures(run: Run) -> list[Section]:
     return [Section("Failed jobs", [plain_table("failures", caption, records)])] if records else []
 
 
+def _preprocessing(about: dict[str, Any], settings: dict[str, Any]) -> str:
+    if "preprocessing" not in about:  # the ladder
+        shape = (
+            "resized whole" if settings["fit"] == "squash" else "cropped to its central square and resized"
+        )
+        kernel = "bicubically" if settings["method"] == "pca-box" else "bilinearly"
+        return f"Each original was {shape}, {kernel} with antialiasing, and rounded to 8 bits."
+    oblong = [f"{r} px stands for {h}x{w}" for r, (h, w) in about["sizes"].items() if h != w]
+    return f"Preprocessing: {about['preprocessing']}" + f" {', '.join(oblong)} (height x width)." * bool(
+        oblong
+    )
+
+
 def data(run: Run) -> Section:
     about, settings = run.summary["data"], run.summary["settings"]
     source = (
@@ -38,15 +51,14 @@ def data(run: Run) -> Section:
         if settings.get("synthetic")
         else f"images from {about['source']}"
     )
-    shape = "resized whole" if settings["fit"] == "squash" else "cropped to its central square and resized"
     words = f"{about['images']:,} {source}" + (f", split {about['split']}" if about.get("split") else "")
-    kernel = "bicubically" if settings["method"] == "pca-box" else "bilinearly"
-    words += f". Each original was {shape}, {kernel} with antialiasing, and rounded to 8 bits."
+    words += "."
     if not about["labelled"] and "networks" in run.summary:
         words += " They have no labels, so the model's own predictions were attacked."
     for resolution, count in about.get("upsampled", {}).items():
         words += f" {count} were smaller than {resolution} px and were enlarged." * bool(count)
-    blocks: list[str | Table | Plot] = [words]
+    blocks: list[str | Table | Plot] = [words, _preprocessing(about, settings)]
+    blocks += [" ".join(about["notes"])] if about.get("notes") else []
     if "counts" in about:
         side = about["short_side"]
         records = [

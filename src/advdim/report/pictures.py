@@ -19,20 +19,24 @@ def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
     axes.set_axis_off()
 
 
-def _image(content: bytes, dtype: type, resolution: int) -> np.ndarray:
-    return np.frombuffer(content, dtype).reshape(-1, resolution, resolution).astype(np.float32)
+def _image(content: bytes, dtype: type, size: Sequence[int]) -> np.ndarray:
+    return np.frombuffer(content, dtype).reshape(-1, *size).astype(np.float32)
 
 
-def gallery_figure(gallery: pd.DataFrame, rows: pd.DataFrame, names: Sequence[str]) -> Figure:
+def gallery_figure(
+    gallery: pd.DataFrame, rows: pd.DataFrame, names: Sequence[str], sizes: dict[str, list[int]]
+) -> Figure:
+    """`sizes` give the height and width of each resolution; one that they lack is square."""
     gallery = gallery.merge(untargeted(rows)[[*NETWORK, "file", "prediction", "mse"]])
     shown = (
         gallery.groupby("resolution").head(max(1, ROWS // gallery["resolution"].nunique())).to_dict("records")
     )
     figure, axes = style.panels(3 * len(shown), columns=3, height=2.35)
     for place, row in enumerate(shown):
+        size = sizes.get(str(row["resolution"]), [row["resolution"]] * 2)
         original, change = (
-            _image(row["original"], np.uint8, row["resolution"]) / 255,
-            _image(row["change"], np.int8, row["resolution"]) / 127,
+            _image(row["original"], np.uint8, size) / 255,
+            _image(row["change"], np.int8, size) / 127,
         )
         gain = 0.5 / max(float(np.quantile(np.abs(change), 0.995)), 0.05)
         left, middle, right = axes[3 * place : 3 * place + 3]
@@ -62,5 +66,5 @@ def ladder_figure(ladder: pd.DataFrame) -> Figure:
         axes, ladder.sort_values("resolution", kind="stable").to_dict("records"), strict=True
     ):
         title = f"{style.literal(row['label'], 14)}, {row['resolution']} px"
-        _show(panel, _image(row["pixels"], np.uint8, row["resolution"]) / 255, title)
+        _show(panel, _image(row["pixels"], np.uint8, [row["resolution"]] * 2) / 255, title)
     return figure

@@ -61,7 +61,19 @@ def report(run: Run) -> Report:
         sections.append(
             Section(
                 "Examples",
-                [Plot("gallery", caption, partial(gallery_figure, run.tables["gallery"], rows, names))],
+                [
+                    Plot(
+                        "gallery",
+                        caption,
+                        partial(
+                            gallery_figure,
+                            run.tables["gallery"],
+                            rows,
+                            names,
+                            run.summary["data"].get("sizes", {}),
+                        ),
+                    )
+                ],
             )
         )
     terminal = untargeted.main_table(table, settings["norm"], short=True)

@@ -1,5 +1,6 @@
 """Attack jobs. A large attack is cut into shards of images, and each is stored as it finishes."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,9 @@ from advdim.attacks.algorithms.registry import NAMED, Method, resolve_method
 from advdim.attacks.api import STEP_GRID, best_step, chunk_size
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.inputs import as_float
 from advdim.data.collection import Photo
+from advdim.data.pixels import as_levels, as_unit
 from advdim.models.contract import Model
 from advdim.study.jobs import Job, job_folder
 from advdim.study.rows import Recipe, attack_batch
@@ -29,7 +32,9 @@ MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the pap
 GALLERY = 3
 CPU_SHARD, GPU_SHARD = 64, 8192  # attacks: up to a minute's work, which is what a kill may lose
 TUNING_IMAGES = 48
-Read = tuple[np.ndarray, dict[str, str]]  # the readable photos as uint8, and why the others are not
+Read = tuple[
+    np.ndarray, dict[str, str]
+]  # the readable photos as uint8 or float32, and why the others are not
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Subject:
     outputs: dict[str, int]  # of each label
     device: torch.device
     needs: tuple[Job, ...] = ()
+    size: tuple[int, int] | None = None  # height and width, if they may differ from the resolution
 
     @property
     def title(self) -> str:
@@ -77,7 +83,7 @@ class Workbench:
     def attacker(self, subject: Subject, attacks: int) -> Attacker:
         if self._ready is None or self._ready[0] != (subject.key, attacks):
             self._ready = None
-            probe = torch.from_numpy(subject.read([subject.probe])[0]).to(subject.device) / 255
+            probe = as_float(torch.from_numpy(subject.read([subject.probe])[0]), subject.device)
             self._ready = (subject.key, attacks), Attacker(subject.load(), probe, attacks=attacks)
         return self._ready[1]
 
@@ -145,7 +151,7 @@ def attack_jobs(
 ) -> list[Job]:
     """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
     per_image = recipe.untargeted + len(recipe.targets)
-    queue = chunk_size(3 * subject.resolution**2, subject.device)
+    queue = chunk_size(3 * math.prod(subject.size or (subject.resolution,) * 2), subject.device)
     size = max(1, min(queue, CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD) // per_image)
     needs = (*subject.needs, *filter(None, [tuning]))
 
@@ -253,13 +259,13 @@ def _gallery(
 ) -> pd.DataFrame:
     records = []
     for place, example in examples.items():
-        change = example - pixels[place] / np.float32(255)
+        change = example - as_unit(pixels[place])
         peak = float(np.abs(change).max()) or 1.0
         after = attacker.logits(torch.from_numpy(example[None]).to(attacker.device))
         records.append(
             {
                 "file": names[place],
-                "original": pixels[place].tobytes(),
+                "original": as_levels(pixels[place]).tobytes(),
                 "change": (change * 127 / peak).round().astype(np.int8).tobytes(),
                 "peak": peak,
                 "fooled_as": int(after.argmax()),

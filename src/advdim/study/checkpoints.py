@@ -1,5 +1,6 @@
 """A study's trained networks: they outlive their run, and so does the record of what they were trained on."""
 
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pandas as pd
 from advdim import storage
 from advdim.data.collection import Collection, Photo
 from advdim.errors import InputError, first_line
+from advdim.study.run import SUMMARY
 from advdim.study.settings import REGIMES
 
 NETWORKS, SUFFIX = "networks", ".safetensors"
@@ -49,6 +51,16 @@ def keep_networks(folder: Path, draft: Path) -> None:
                 split.replace(_own_split(kept))
 
 
+def study_fit(checkpoint: Path) -> str | None:
+    """How the study that holds `checkpoint` resized its photos, if that study still lists it."""
+    try:
+        summary = json.loads((checkpoint.resolve().parent.parent / SUMMARY).read_bytes())
+        names = {Path(network["checkpoint"]).name for network in summary["networks"]}
+        return summary["settings"]["fit"] if checkpoint.resolve().name in names else None
+    except (OSError, ValueError, KeyError, TypeError):  # the file was copied out of its study
+        return None
+
+
 def with_study_split(collection: Collection, checkpoint: Path) -> Collection | None:
     """The photos, split as in the study that trained `checkpoint`. None if it used none of them."""
     checkpoint = checkpoint.resolve()
@@ -67,11 +79,19 @@ def with_study_split(collection: Collection, checkpoint: Path) -> Collection | N
         dict(zip(table.get(key, ()), table["split"], strict=False)) for key in ("file", "digest")
     )
 
+    if any(photo.cell for photo in collection.photos):  # images in a table have no file to digest yet
+        from advdim.data.decoding import inspected
+
+        collection = inspected(collection)
+
     def by_content(photo: Photo) -> str | None:
-        return by_digest.get(storage.digest_of(photo.path)) if by_digest and photo.path.is_file() else None
+        if not by_digest or not photo.path.is_file():
+            return None
+        return by_digest.get(photo.digest or storage.digest_of(photo.path))
 
     splits = [by_content(photo) for photo in collection.photos]
-    if any(splits) or not by_digest:  # names mean nothing where the content shows that it is another set
+    # Names mean nothing where the content shows that it is another set. Decoded pixels cannot show that.
+    if any(splits) or not by_digest or collection.photos[0].span:
         splits = [split or by_name.get(p.name) for split, p in zip(splits, collection.photos, strict=True)]
     if not any(splits):
         return None

@@ -15,18 +15,22 @@ from advdim.data.ladder import Ladder, build_ladder, fit_ladder
 from advdim.data.listing import list_study_images
 from advdim.data.saving import save_exactly
 from advdim.progress import bar
+from advdim.study.arguments import from_memory, name_of_images
 from advdim.study.folder import claimed, folder_for
 from advdim.study.run import FORMAT_VERSION, plain, replace_outputs
 from advdim.study.settings import Selecting, validated
 
 
 def selected(
-    settings: Selecting, resolutions: list[int] | None, *, least_classes: int = 2
+    settings: Selecting, resolutions: list[int] | None, given: Collection | None, *, least_classes: int = 2
 ) -> tuple[Collection, list[int]]:
     """The photos and the rungs of a data set."""
-    options = settings.model_dump(include={"preset", "classes", "per_class", "download", "seed"})
+    options = settings.model_dump(
+        include={"preset", "classes", "per_class", "download", "seed", "label_column"}
+    )
     return fit_ladder(
-        inspected(list_study_images(settings.images, least_classes=least_classes, **options)), resolutions
+        inspected(list_study_images(settings.images, least_classes=least_classes, given=given, **options)),
+        resolutions,
     )
 
 
@@ -48,11 +52,16 @@ def describe(source: str, ladder: Ladder) -> dict[str, Any]:
     }
 
 
-def export_dataset(images: str | Path, **options: Any) -> dict[str, Any]:
+def export_dataset(images: Any, **options: Any) -> dict[str, Any]:
     """Write OUT/RESOLUTION/SPLIT/CLASS/*.png, with `split.csv` and `dataset.json`. Returns the last."""
-    settings = validated(Selecting, {"images": images} | options)
+    settings = validated(Selecting, {"images": name_of_images(images)} | options)
+    with from_memory(images, settings) as given:
+        return _export(settings, given)
+
+
+def _export(settings: Selecting, given: Collection | None) -> dict[str, Any]:
     out = folder_for("dataset", settings.out, settings.images)
-    collection, resolutions = selected(settings, settings.resolutions)
+    collection, resolutions = selected(settings, settings.resolutions, given)
     with claimed(out, "dataset", (photo.path for photo in collection.photos)) as claim:
         folder = claim.draft
         ladder = build_ladder(collection, resolutions, claim.scratch, fit=settings.fit, seed=settings.seed)

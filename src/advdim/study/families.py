@@ -14,7 +14,7 @@ from torch import Tensor
 from advdim import storage
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.subspaces import Subspace
-from advdim.data.decoding import viewed
+from advdim.data.viewing import viewed
 from advdim.errors import InputError, first_line
 from advdim.study.settings import SubspaceSettings
 
@@ -39,7 +39,7 @@ def experiments(
     fitted_on: Sequence[object],
 ) -> list[Experiment]:
     """The whole space first. `gradients` gives one for each of the images that `fitted_on` identifies."""
-    channels, side, _ = shape
+    channels, side = shape[0], min(shape[1:])
     n = math.prod(shape)
     if settings.k and max(settings.k) > n:
         raise InputError(f"k = {max(settings.k)} is more than the {n} dimensions of a {side} px image.")
@@ -94,7 +94,7 @@ def experiments(
 def _from_file(path: Path, family: str, shape: tuple[int, int, int]) -> Subspace:
     try:
         if family == "mask":
-            values = np.asarray(viewed(path).convert("L").resize(shape[1:], Image.Resampling.NEAREST))
+            values = np.asarray(viewed(path).convert("L").resize(shape[:0:-1], Image.Resampling.NEAREST))
         else:
             values = np.load(path, allow_pickle=False).astype(np.float32)
     except (OSError, ValueError, AttributeError, EOFError) as error:

@@ -192,13 +192,13 @@ def jobs_for_study(plan: Plan) -> dict[str, list[Job]]:
     }
 
 
-def checked(settings: LocalizeSettings) -> tuple[Collection, list[int]]:
+def checked(settings: LocalizeSettings, given: Collection | None) -> tuple[Collection, list[int]]:
     """The photos and the rungs, once every estimate is known to be possible."""
     resolutions, device = settings.resolutions or RESOLUTIONS, devices.resolve(settings.device)
     n, boxed = 3 * resolutions[-1] ** 2, settings.method == "pca-box"
     if boxed:
         volumes.check_memory(n, device)
-    collection, resolutions = dataset.selected(settings, resolutions, least_classes=0)
+    collection, resolutions = dataset.selected(settings, resolutions, given, least_classes=0)
     for label, count in Counter({p.digest: p.label for p in collection.photos}.values()).items():
         what = "The collection" if label is None else f"The class {label!r}"
         if boxed:

@@ -11,6 +11,8 @@ import pandas as pd
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.findings import loose
+from advdim.data.decoding import read_all
+from advdim.data.pixels import as_levels
 from advdim.errors import InputError
 from advdim.models.loading import load_function
 from advdim.study import attacking, denoising, gate, results
@@ -21,7 +23,7 @@ from advdim.study.settings import METHODS, MeasureSettings
 from advdim.study.target import Target
 from advdim.training.examples import Examples
 
-DENOISER_IMAGES = 256
+DENOISER_IMAGES, DENOISER_SIDE = 256, 256
 
 
 def measure_into(
@@ -34,6 +36,10 @@ def measure_into(
     pool: Pool,
     baseline: Run | None,
 ) -> Run:
+    if settings.gates_robustness and gate.is_default_attack(settings.model_dump()):
+        settings = settings.model_copy(
+            update={"eight_bit": True}
+        )  # it finds the smaller example now and then
     summary: dict[str, Any] = {"settings": settings.model_dump(), "device": devices.describe(target.device)}
     if settings.defense == "jpeg":
         target = target.defended("jpeg", quality=settings.jpeg_quality)
@@ -81,7 +87,7 @@ def measure_into(
     default_plans = plans
     if settings.gates_robustness and not gate.is_default_attack(summary["settings"]):
         default = attacking.recipe_of(
-            settings.model_copy(update=gate.DEFAULT_ATTACK | {"compare_pgd": False})
+            settings.model_copy(update=gate.DEFAULT_ATTACK | {"compare_pgd": False, "eight_bit": True})
         )
         default_plans = [
             attacking.attack_jobs(bench, work, subject, target.photos, default, purpose="Gate")
@@ -137,19 +143,21 @@ def _function(name: str) -> Callable[..., Any]:
 
 def _denoiser(work: Path, settings: MeasureSettings, target: Target) -> tuple[Path, dict[str, Any]]:
     photos = (target.spare + target.photos)[:DENOISER_IMAGES]
-    resolution = min(target.resolutions[-1], 256)
+    preprocessing = target.preprocessing(target.resolutions[-1])
+    if min(preprocessing.size) > DENOISER_SIDE:
+        preprocessing = replace(preprocessing, size=(DENOISER_SIDE, DENOISER_SIDE))
 
     def examples(part: slice) -> Examples:
-        pixels = target.read(photos[part] or photos, resolution)[0]
+        pixels = as_levels(read_all(photos[part] or photos, preprocessing)[0])
         return Examples(pixels.__getitem__, np.zeros(len(pixels), int), target.device)
 
-    if target.model.channels == 1 and not settings.denoiser.weights:
+    if target.attacker(target.resolutions[-1]).probe.shape[1] == 1 and not settings.denoiser.weights:
         raise InputError("A model for gray images needs the weights of a gray DnCNN: pass --denoiser.")
     cut = max(1, len(photos) // 10)
     job = denoising.denoiser_job(
         work,
         settings.denoiser,
-        ([photo.digest for photo in photos], resolution, settings.fit),
+        ([photo.digest for photo in photos], repr(preprocessing)),
         lambda: examples(slice(cut, None)),
         lambda: examples(slice(cut)),
         target.device,

@@ -9,7 +9,7 @@ from advdim.errors import InputError
 from advdim.study.run import Run
 
 ATTACK = ("method", "norm", "effort", "step", "queries")
-PREPROCESSING = ("fit", "mean", "std", "defense", "jpeg_quality")
+PREPROCESSING = ("fit", "sizes", "mean", "std", "defense", "jpeg_quality")
 FIRST_ATTACK = "3"  # the revision of the attack in runs that do not record it
 
 
@@ -45,7 +45,8 @@ def differences(first: Run, second: Run) -> dict[str, str]:
         settings = run.summary["settings"]
         revision = run.summary["versions"].get("attack", FIRST_ATTACK)
         quality = settings.get("jpeg_quality") if settings.get("defense") == "jpeg" else None
-        return settings | {"jpeg_quality": quality, "revision": revision}
+        resize = run.summary["data"].get("resize", settings["fit"])
+        return settings | {"jpeg_quality": quality, "revision": revision, "fit": resize}
 
     a, b = described(first), described(second)
 

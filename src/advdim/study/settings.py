@@ -1,6 +1,8 @@
 """What a run does, validated once, whether it comes from a TOML file, the command line or Python."""
 
+import re
 import tomllib
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -40,12 +42,26 @@ def _method_or_function(given: str) -> str:
     return given if ".py:" in given else choose("method", given, [*METHODS, OUTSIDE])
 
 
+def _numbers(value: Any) -> Any:
+    """One number or several: "0.5,0.5,0.5", "(0.5 0.5 0.5)", "1/255", a list or a tensor."""
+    if isinstance(value, str):
+        try:
+            return [float(Fraction(word)) for word in re.findall(r"[^\s,;()\[\]]+", value)]
+        except (ValueError, ZeroDivisionError) as error:
+            raise InputError(
+                f"Expected numbers such as 0.485,0.456,0.406 or 1/255, got {value!r}."
+            ) from error
+    value = value.flatten().tolist() if hasattr(value, "flatten") else value
+    return [value] if isinstance(value, int | float) else value
+
+
 def _lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 Listed = BeforeValidator(_items)
 Distinct = AfterValidator(lambda items: list(dict.fromkeys(items)))
+Statistic = Annotated[list[float], BeforeValidator(_numbers), Field(min_length=1)]  # for each channel
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Resolutions = Annotated[
@@ -80,6 +96,7 @@ class Common(Section):
     out: str | None = None
     resolutions: Resolutions | None = None
     fit: Annotated[str, _one_of("fit", "squash", "crop")] = "squash"
+    label_column: Annotated[str | None, BeforeValidator(str)] = None
     device: str = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
@@ -124,6 +141,33 @@ class OfModel(Attacking):
     classes: Annotated[list[str], Listed] | None = None  # the model's, in order; or a file of them
     split: Annotated[str, _one_of("split", "train", "validation", "test", "all")] | None = None
     allow_chance: bool = False
+    fit: Annotated[str, _one_of("fit", "squash", "crop")] | None = None  # type: ignore[assignment]
+    sizes: list[tuple[int, int]] | None = None  # those of the resolutions that were given as height x width
+    mean: Statistic | None = None
+    std: Statistic | None = None
+    transform: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sizes_by_short_side(cls, given: Any) -> Any:
+        items = _items(given.get("resolutions")) if isinstance(given, dict) else None
+        if not isinstance(items, list | tuple):
+            return given
+        parts = [re.split(r"\s*[xX\u00d7]\s*", item) if isinstance(item, str) else item for item in items]
+        pairs = {i: part for i, part in enumerate(parts) if isinstance(part, list | tuple) and len(part) == 2}
+        if not pairs or not all(str(side).isdecimal() for pair in pairs.values() for side in pair):
+            return given
+        sizes = {i: tuple(check_resolution(int(side)) for side in pair) for i, pair in pairs.items()}
+        resolutions = [min(sizes[i]) if i in sizes else item for i, item in enumerate(items)]
+        if len(set(map(str, resolutions))) < len(resolutions):
+            raise InputError("Resolutions go by their short side, so two of them cannot share it.")
+        return given | {"resolutions": resolutions, "sizes": sorted(sizes.values())}
+
+    @model_validator(mode="after")
+    def _one_resize(self) -> Self:
+        if self.transform and self.fit:
+            raise InputError("transform does the resizing itself. Leave out fit.")
+        return self
 
 
 class Denoiser(Section):

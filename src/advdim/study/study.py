@@ -26,14 +26,16 @@ from advdim.study.settings import StudySettings
 SHOWN_CLASSES = 6
 
 
-def checked(settings: StudySettings) -> tuple[StudySettings, torch.device, Collection, list[int]]:
+def checked(
+    settings: StudySettings, given: Collection | None
+) -> tuple[StudySettings, torch.device, Collection, list[int]]:
     """Settings, device, photos and rungs that are known to be good, so that no job fails on them hours in."""
     attacking.recipe_of(settings)
     device = devices.resolve(settings.device)
     if settings.denoiser.weights:
         load_denoiser(settings.denoiser.weights)
     backbones = list(dict.fromkeys(map(checked_backbone, settings.backbones)))
-    collection, resolutions = selected(settings, settings.resolutions)
+    collection, resolutions = selected(settings, settings.resolutions, given)
     assign_splits(collection.photos, [photo.digest for photo in collection.photos], settings.seed)
     if settings.explain and (len(resolutions) < 2 or settings.norm != "l2"):
         raise InputError(

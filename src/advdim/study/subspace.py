@@ -20,6 +20,7 @@ from advdim.attacks.algorithms.registry import resolve_method
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.inputs import as_float
 from advdim.attacks.rowwise import TINY, scaled, size
 from advdim.attacks.universal import fit_universal, fooled_by
 from advdim.data.collection import Photo
@@ -29,9 +30,10 @@ from advdim.study import attacking, families, results
 from advdim.study.execution import execute
 from advdim.study.families import Experiment
 from advdim.study.jobs import Job, job_folder
+from advdim.study.reuse import fingerprint
 from advdim.study.run import Run, replace_outputs, write_rows, write_run
 from advdim.study.settings import SubspaceSettings
-from advdim.study.target import Target, fingerprint
+from advdim.study.target import Target
 
 FITTING_IMAGES = 200
 UNIVERSAL_IMAGES = 64
@@ -47,7 +49,7 @@ class Rung:
     ) -> None:
         self.settings, self.target, self.bench = settings, target, bench
         self.subject = replace(target.subject(resolution), outputs={})
-        self.shape = (target.model.channels, resolution, resolution)
+        self.shape = (target.attacker(resolution).probe.shape[1], *target.sizes[resolution])
         self.recipe = replace(attacking.recipe_of(settings), prediction_change=False)
         self.surrogate = load_model(settings.surrogate) if settings.surrogate else None
         probe = target.attacker(resolution).probe
@@ -71,9 +73,8 @@ class Rung:
 
     def images(self, photos: Sequence[Photo]) -> tuple[Tensor, list[str]]:
         pixels, skipped = self.subject.read(photos)
-        return torch.from_numpy(pixels).to(self.target.device) / 255, [
-            p.name for p in photos if p.name not in skipped
-        ]
+        names = [photo.name for photo in photos if photo.name not in skipped]
+        return as_float(torch.from_numpy(pixels), self.target.device), names
 
     def _fitting_gradients(self) -> Tensor:
         images, _ = self.images(self.spare)
@@ -103,7 +104,7 @@ class Rung:
         folder = job_folder(work, "align", self.subject.key, identity, [(p.name, p.digest) for p in photos])
         subject = (self.subject.model, self.subject.resolution)
         return attacks, Job(
-            f"Alignment: {purpose}, {self.shape[1]} px",
+            f"Alignment: {purpose}, {self.subject.resolution} px",
             folder,
             partial(self._align, experiment),
             (),
@@ -143,7 +144,7 @@ class Rung:
         return {}
 
     def universal(self, work: Path) -> Job:
-        settings, box, resolution = self.settings, not self.settings.unbounded, self.shape[1]
+        settings, box, resolution = self.settings, not self.settings.unbounded, self.subject.resolution
 
         def run(folder: Path) -> dict[str, Any]:
             attacker, (fitting, _) = self.attacker(), self.images(self.spare[:UNIVERSAL_IMAGES])
@@ -216,7 +217,7 @@ def subspace_into(
         [(experiment, *rung.jobs(work, experiment, targets)) for experiment in rung.experiments]
         for rung in rungs
     ]
-    universal = {rung.shape[1]: rung.universal(work) for rung in rungs if rung.spare}
+    universal = {rung.subject.resolution: rung.universal(work) for rung in rungs if rung.spare}
     jobs = [job for plan in plans for _, attacks, alignment in plan for job in (*attacks, alignment)]
     failures = execute([*jobs, *universal.values()], strict=True)
 
