@@ -2,8 +2,8 @@
 
     python benchmarks/loading.py IMAGES [COUNT]
 
-IMAGES are class folders. The DataLoader gets its best number of workers, and its batches are kept wherever
-advdim keeps the images. Each time is the best of three.
+IMAGES are class folders. Beside a path the DataLoader gets its best number of workers, and beside a DataLoader
+it is that same one. Its batches are kept wherever advdim keeps the images. Each time is the best of three.
 """
 
 import io
@@ -120,7 +120,7 @@ def compare(root: Path, table: Path, parquet: Path) -> None:
         return DataLoader(plain(), BATCH, num_workers=WORKERS[-1])
 
     squash, recipe = Preprocessing((SIDE, SIDE)), Preprocessing((SIDE, SIDE), recipe=model.recipe)
-    kept, streamed = theirs(plain, keep=True), theirs(plain, keep=False)
+    kept, streamed = theirs(plain, keep=True), theirs(plain, keep=False, workers=WORKERS[-1:])
     alone = theirs(plain, keep=False, workers=(0,))
     routes = {
         "load_images(folder)": (lambda: advdim.load_images(root, SIDE), kept),
@@ -141,7 +141,7 @@ def compare(root: Path, table: Path, parquet: Path) -> None:
             lambda: gathered(plain()),
             theirs(plain, keep=True, workers=(0,)),
         ),
-        "attack(DataLoader)": (lambda: gathered(loader()), kept),
+        "attack(DataLoader)": (lambda: gathered(loader()), theirs(plain, keep=True, workers=WORKERS[-1:])),
     }
     print(f"{len(ImageFolder(root))} photos to {SIDE} px, on {os.cpu_count()} cores")
     print(f"{'Route':38}{'advdim':>8}{'DataLoader':>12}{'Ratio':>7}")

@@ -285,3 +285,13 @@ def test_no_gate_goes_without_the_8_bit_search(photos, tmp_path):
         measure(Colors(), photos, tmp_path / "run", eight_bit=on, **options).samples for on in (False, True)
     ]
     assert "mse_8bit" in runs[0] and runs[0].equals(runs[1])
+
+
+def test_a_checkpoint_gets_the_crop_of_its_study(photos, tmp_path):
+    import tiny  # noqa: F401
+
+    options = {"backbones": "tiny_backbone", "resolutions": 8, "epochs": 1, "localize": False, "limit": 2}
+    study = advdim.run_study(ImageFolder(photos), out=tmp_path / "study", fit="crop", **options)
+    checkpoint = study.folder / study.summary["networks"][0]["checkpoint"]
+    about = measure(checkpoint, photos, tmp_path / "run", limit=2, allow_chance=True).summary["data"]
+    assert (about["resize"], about["split"]) == ("crop", "test")

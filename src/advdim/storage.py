@@ -93,7 +93,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ADVDIM_CACHE") or user_cache_path("advdim"))
 
 
-def digest_of_bytes(content: bytes) -> str:
+def digest_of_bytes(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:KEY_LENGTH]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from advdim.data.collection import folded
@@ -27,6 +28,7 @@ OTHER_HEADS = re.compile(
 BOX = 4  # numbers that follow the class in Tiny-ImageNet's annotations
 
 
+@lru_cache(maxsize=4096)  # a column holds few distinct values
 def whole_number(cell: str) -> int | None:
     if NUMBER.fullmatch(cell) and (number := float(cell.replace(",", "."))).is_integer():
         return int(number)
@@ -71,7 +73,7 @@ def label_columns(
         for i, values in cells.items()
         if any(values) and not OTHER_HEADS.fullmatch(heads[i]) and not _row_numbers(values, header, i)
     ]
-    marks = [i for i, values in cells.items() if header and {whole_number(v) for v in values} <= {0, 1}]
+    marks = [i for i, values in cells.items() if header and {whole_number(v) for v in set(values)} <= {0, 1}]
     # A class may be called "label", "target" or "x", so columns of marks are recognized by their values.
     one_each = all(sum(whole_number(row[i]) or 0 for i in marks) == 1 for row in rows)
     if len(marks) > 1 and set(others + named) <= set(marks) and (one_each or not named):

@@ -103,7 +103,8 @@ def _chosen(source: Any, limit: int | None, seed: int) -> tuple[Iterable[tuple[s
     dataset: Any = (
         loader.dataset if loader and whole and count_of(loader) == count_of(loader.dataset) else source
     )
-    if not is_indexed(dataset) or (is_array(dataset) and len(dataset.shape) != 4):
+    indexed = is_indexed(dataset) or (dataset is not source and isinstance(dataset, list | tuple))
+    if not indexed or (is_array(dataset) and len(dataset.shape) != 4):
         return _streamed(source, limit, seed), count_of(source)
     rows = sorted(
         heapq.nsmallest(limit or len(dataset), range(len(dataset)), lambda i: sample_key(_name(i), seed))
@@ -133,7 +134,7 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int) -> Collectio
         name, image, label = entry
         prepared = not isinstance(image, Image.Image)
         pixels = compact(image) if prepared else planes(image if image.mode == "L" else as_rgb(image))
-        digest = storage.key_of(pixels.shape, storage.digest_of_bytes(pixels.tobytes()))
+        digest = storage.key_of(pixels.shape, storage.digest_of_bytes(pixels.data))
         span = Span(0, pixels.shape, pixels.dtype.name, prepared)
         return Photo(name, path, digest=digest, side=min(pixels.shape[1:]), span=span), pixels, label
 

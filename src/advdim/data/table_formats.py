@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,24 +47,27 @@ def parse_table(path: Path, locator: Locator) -> Table:
     """Of all ways to split the file, the one that isolates the most images."""
     text, classes = read_text(path), list[str]()
     lines = re.split(r"\r\n|\r|\n", text)
+    readers: list[Callable[[int], list[Row]]]  # each gives up to that many rows
     if path.suffix.lower() in (".json", ".jsonl"):
-        rows, classes = _json_rows(path, "\n".join(lines))
-        readings = [rows]
+        records, classes = _json_rows(path, "\n".join(lines))
+        readers = [lambda count: records[:count]]
     else:
-        readings = [*(_delimited(lines, separator) for separator in ",;\t|"), _spaced(lines)]
+        readers = [*(partial(_delimited, lines, separator) for separator in ",;\t|"), partial(_spaced, lines)]
+    surveys = [(read, read(SURVEYED)) for read in readers]
 
     def is_id(cell: str) -> bool:
         return bool(cell and locator.matches(cell.replace("\\", "/")))
 
     for names_file in (is_image, is_id):
         scores = [
-            (score, rows, column)
-            for rows in readings
-            for column in range(max((len(row.cells) for row in rows[:SURVEYED]), default=0))
-            if (score := _score(rows[:SURVEYED], column, names_file))[1]
+            (score, read, column)
+            for read, rows in surveys
+            for column in range(max((len(row.cells) for row in rows), default=0))
+            if (score := _score(rows, column, names_file))[1]
         ]
         if scores:
-            _, rows, column = max(scores, key=lambda entry: entry[0])
+            _, read, column = max(scores, key=lambda entry: entry[0])
+            rows = read(len(text))
             _refuse_stray_quotes(path, rows, column, names_file)
             return Table(rows, column, names_file, classes)
     raise NoImagesNamed(f"{path} has no column of image files. Expected rows such as 'cat/001.jpg,cat'.")
@@ -81,10 +85,10 @@ def _score(rows: list[Row], column: int, names_file: Callable[[str], bool]) -> t
     return headed and names_file is not is_image, len(named) > 0, beside, len(named), headed
 
 
-def _delimited(lines: list[str], separator: str) -> list[Row]:
+def _delimited(lines: list[str], separator: str, most: int) -> list[Row]:
     reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
-    rows, start = [], 0
-    while start < len(lines):
+    rows, start = list[Row](), 0
+    while start < len(lines) and len(rows) < most:
         try:
             cells, end = next(reader), reader.line_num
         except csv.Error:  # an open quote ran on past the size of any cell
@@ -99,10 +103,12 @@ def _delimited(lines: list[str], separator: str) -> list[Row]:
     return rows
 
 
-def _spaced(lines: list[str]) -> list[Row]:
+def _spaced(lines: list[str], most: int) -> list[Row]:
     """Lines such as "my cat.JPEG tabby cat": only the end of a file's name and numbers split them."""
-    rows = []
+    rows: list[Row] = []
     for number, line in enumerate(map(str.strip, lines), 1):
+        if len(rows) == most:
+            break
         if match := NAME_THEN_REST.fullmatch(line):
             rest = match[2].split()
             count = max((i + 1 for i, word in enumerate(rest) if not NUMBER.fullmatch(word)), default=0)
