@@ -2,8 +2,9 @@
 
     python benchmarks/loading.py IMAGES [COUNT]
 
-IMAGES are class folders. Beside a path the DataLoader gets its best number of workers, and beside a DataLoader
-it is that same one. Its batches are kept wherever advdim keeps the images. Each time is the best of three.
+IMAGES are class folders. Beside a path the DataLoader gets its best number of workers, and beside a
+DataLoader it is that same one. Its batches are kept wherever advdim keeps the images. Each time is the best
+of three.
 """
 
 import io

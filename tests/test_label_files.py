@@ -1,5 +1,6 @@
 """Labels as public benchmarks and labelling tools write them."""
 
+import csv
 import io
 import json
 import socket
@@ -7,6 +8,8 @@ import socket
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import advdim
@@ -63,6 +66,24 @@ def test_a_label_file_beside_a_folder_of_images(tmp_path, name):
     assert labels_by_color(tmp_path) == labels_by_color(tmp_path / name) == [("blue", "n2"), ("red", "n1")]
 
 
+@given(
+    notes=st.lists(st.text(" ,;\t|\"'\nab1", max_size=8), min_size=3, max_size=3),
+    separator=st.sampled_from(",;\t|"),
+    columns=st.permutations(["file", "label", "notes"]),
+)
+def test_no_note_changes_a_label(tmp_path_factory, notes, separator, columns):
+    path, expected = (
+        tmp_path_factory.mktemp("table") / "list.csv",
+        {"a.png": "x", "b c.png": "y", "d.png": "x"},
+    )
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, delimiter=separator)
+        writer.writeheader()
+        for (name, label), note in zip(expected.items(), notes, strict=True):
+            writer.writerow({"file": name, "label": label, "notes": note})
+    assert {photo.name: photo.label for photo in list_images(path).photos} == expected
+
+
 def test_spaces_in_names_and_numbers_as_labels(tmp_path):
     fill(tmp_path, {"val/my cat.JPEG": RED, "val/b.JPEG": BLUE, "meta/val.txt": "my cat.JPEG 65\nb.JPEG 0\n"})
     assert advdim.load_images(tmp_path / "meta/val.txt", 4).labels.tolist() == [65, 0]
@@ -111,8 +132,9 @@ def test_a_roboflow_export(tmp_path):
         ('id,label,notes\n\na,cat,"big\nb,dog,small"\n', "line 3: a quote"),
         ('file,label,notes\na.png,cat,"big\n' + "b.png,dog,\n" * 20_000, "line 2: a quote"),
         ("a.png,0\n" * 6 + "b.png,#DIV/0!", "line 7: the label is '#DIV/0!'"),
+        ('notes,file,label\n"big,a.png,cat\nsmall",b.png,dog\n', "line 2: a quote"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_no_label_is_guessed_or_dropped(tmp_path, text, message):
     fill(tmp_path, {"a.png": RED, "b.png": BLUE, "list.csv": text})
@@ -128,6 +150,12 @@ def test_the_user_chooses_the_column_or_the_file(tmp_path):
     assert advdim.load_images(tmp_path / "one.csv", 4).labels.tolist() == [1, 0]
     with pytest.raises(advdim.InputError, match=r"one\.csv and two\.csv"):
         list_images(tmp_path)
+
+
+def test_a_row_that_may_be_no_comment_is_reported(tmp_path):
+    fill(tmp_path, {"list.csv": "# made today\nnotes,file,label\n# 1,a.png,cat\n,b.png,dog\n"})
+    found = list_images(tmp_path / "list.csv")
+    assert list(found.skipped) == ["a.png"] and found.classes == ["dog"]
 
 
 def test_ids_without_a_file_are_reported(tmp_path):

@@ -23,7 +23,8 @@ def read_table(path: Path, label_column: str | None = None, locator: Locator | N
         for row in rows
         if not table.names_file(row[table.files])
     }
-    rows = [row for row in rows if table.names_file(row[table.files])]
+    skipped |= {row[table.files]: "its row starts with '# '" for row in rows if row.commented}
+    rows = [row for row in rows if table.names_file(row[table.files]) and not row.commented]
     heads = [head(cell) for cell in header]
     split_column = next((heads.index(name) for name in SPLIT_HEADS if name in heads), None)
     columns = label_columns(path, header, rows, {table.files, split_column}, label_column)

@@ -29,7 +29,11 @@ class NoImagesNamed(InputError):
 class Row:
     place: str  # such as "line 3"
     cells: list[str]
-    swallowed: list[list[str]] = field(default_factory=list)  # the further lines of a quoted cell, split
+    lines: list[list[str]] = field(default_factory=list)  # if a quoted cell spans several: each, split
+
+    @property
+    def commented(self) -> bool:
+        return self[0].startswith("# ")
 
     def __getitem__(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -53,7 +57,7 @@ def parse_table(path: Path, locator: Locator) -> Table:
         readers = [lambda count: records[:count]]
     else:
         readers = [*(partial(_delimited, lines, separator) for separator in ",;\t|"), partial(_spaced, lines)]
-    surveys = [(read, read(SURVEYED)) for read in readers]
+    surveys = [(read, [row for row in read(SURVEYED) if not row.commented]) for read in readers]
 
     def is_id(cell: str) -> bool:
         return bool(cell and locator.matches(cell.replace("\\", "/")))
@@ -69,6 +73,8 @@ def parse_table(path: Path, locator: Locator) -> Table:
             _, read, column = max(scores, key=lambda entry: entry[0])
             rows = read(len(text))
             _refuse_stray_quotes(path, rows, column, names_file)
+            # With its image in a later column, such a row may only have a note that starts with "# ".
+            rows = [row for row in rows if not row.commented or (column and names_file(row[column]))]
             return Table(rows, column, names_file, classes)
     raise NoImagesNamed(f"{path} has no column of image files. Expected rows such as 'cat/001.jpg,cat'.")
 
@@ -94,11 +100,10 @@ def _delimited(lines: list[str], separator: str, most: int) -> list[Row]:
         except csv.Error:  # an open quote ran on past the size of any cell
             cells, end = lines[start].split(separator), len(lines)
         cells = [cell.strip() for cell in cells]
-        if any(cells) and not cells[0].startswith("# "):
-            further = [
-                [cell.strip(' "') for cell in line.split(separator)] for line in lines[start + 1 : end]
-            ]
-            rows.append(Row(f"line {start + 1}", cells, further))
+        if any(cells):
+            spanned = lines[start:end] if end > start + 1 else []
+            raw = [[cell.strip(' "') for cell in line.split(separator)] for line in spanned]
+            rows.append(Row(f"line {start + 1}", cells, raw))
         start = end
     return rows
 
@@ -122,7 +127,8 @@ def _spaced(lines: list[str], most: int) -> list[Row]:
 
 def _refuse_stray_quotes(path: Path, rows: list[Row], column: int, names_file: Callable[[str], bool]) -> None:
     for row in rows:
-        if any(len(cells) > column and names_file(cells[column]) for cells in row.swallowed):
+        others = {cells[column] for cells in row.lines if len(cells) > column} - {row[column]}
+        if any(map(names_file, others)):
             raise InputError(
                 f'{path}, {row.place}: a quote (") is not closed, and takes in the rows after it. '
                 "Close it or remove it."

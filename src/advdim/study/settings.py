@@ -1,8 +1,6 @@
 """What a run does, validated once, whether it comes from a TOML file, the command line or Python."""
 
-import re
 import tomllib
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -19,19 +17,13 @@ from pydantic import (
 from advdim.errors import InputError, choose, suggestion
 from advdim.limits import check_resolution
 from advdim.storage import read_text
+from advdim.study.typed import as_items, as_numbers, with_sizes
 
 T = TypeVar("T", bound=BaseModel)
 REGIMES = ("standard", "adversarial", "jpeg", "denoise")
 METHODS = ("auto", "pgd", "simba", "square", "hopskipjump")
 OUTSIDE = "outside"  # stands for an attack that was passed as an object
 FAMILIES = ("random", "pixels", "patch", "dct", "upsampled", "eigen", "mask", "basis")
-
-
-def _items(value: Any) -> Any:
-    """A list may be typed as "64, 128", or as one bare value."""
-    if isinstance(value, str):
-        return [item.strip() for item in value.replace(";", ",").split(",") if item.strip()]
-    return [value] if isinstance(value, int) else value
 
 
 def _one_of(what: str, *names: str) -> Any:
@@ -42,26 +34,13 @@ def _method_or_function(given: str) -> str:
     return given if ".py:" in given else choose("method", given, [*METHODS, OUTSIDE])
 
 
-def _numbers(value: Any) -> Any:
-    """One number or several: "0.5,0.5,0.5", "(0.5 0.5 0.5)", "1/255", a list or a tensor."""
-    if isinstance(value, str):
-        try:
-            return [float(Fraction(word)) for word in re.findall(r"[^\s,;()\[\]]+", value)]
-        except (ValueError, ZeroDivisionError) as error:
-            raise InputError(
-                f"Expected numbers such as 0.485,0.456,0.406 or 1/255, got {value!r}."
-            ) from error
-    value = value.flatten().tolist() if hasattr(value, "flatten") else value
-    return [value] if isinstance(value, int | float) else value
-
-
 def _lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-Listed = BeforeValidator(_items)
+Listed = BeforeValidator(as_items)
 Distinct = AfterValidator(lambda items: list(dict.fromkeys(items)))
-Statistic = Annotated[list[float], BeforeValidator(_numbers), Field(min_length=1)]  # for each channel
+Statistic = Annotated[list[float], BeforeValidator(as_numbers), Field(min_length=1)]  # for each channel
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Resolutions = Annotated[
@@ -150,18 +129,7 @@ class OfModel(Attacking):
     @model_validator(mode="before")
     @classmethod
     def _sizes_by_short_side(cls, given: Any) -> Any:
-        items = _items(given.get("resolutions")) if isinstance(given, dict) else None
-        if not isinstance(items, list | tuple):
-            return given
-        parts = [re.split(r"\s*[xX\u00d7]\s*", item) if isinstance(item, str) else item for item in items]
-        pairs = {i: part for i, part in enumerate(parts) if isinstance(part, list | tuple) and len(part) == 2}
-        if not pairs or not all(str(side).isdecimal() for pair in pairs.values() for side in pair):
-            return given
-        sizes = {i: tuple(check_resolution(int(side)) for side in pair) for i, pair in pairs.items()}
-        resolutions = [min(sizes[i]) if i in sizes else item for i, item in enumerate(items)]
-        if len(set(map(str, resolutions))) < len(resolutions):
-            raise InputError("Resolutions go by their short side, so two of them cannot share it.")
-        return given | {"resolutions": resolutions, "sizes": sorted(sizes.values())}
+        return with_sizes(given)
 
     @model_validator(mode="after")
     def _one_resize(self) -> Self:
