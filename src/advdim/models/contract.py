@@ -117,12 +117,6 @@ class Classifier(nn.Module):
         return scores_of(self.network(self.before(images)))
 
 
-def as_classifier(model: Any) -> Classifier:
-    from advdim.models import adapters
-
-    return adapters.as_classifier(model)
-
-
 def scores_of(output: Any) -> Tensor:
     """The tensor of scores inside whatever a model returns."""
     if isinstance(output, Tensor):
