@@ -165,3 +165,59 @@ def test_an_ordinary_model_triggers_nothing():
     images = torch.rand(32, 3, 12, 12)
     assert advdim.attack(convnet(), images).findings == {}
     assert not Attacker(convnet(), images, attacks=1).diagnosis.affine
+
+
+@pytest.mark.parametrize("shift", [8, 14, 20])
+def test_sigmoids_that_saturate_are_judged_on_their_own_output(shift):
+    net, images = convnet(), torch.rand(16, 3, 12, 12)
+
+    def model(x):
+        return torch.sigmoid(net(x) + shift)
+
+    result = advdim.attack(model, images)
+    assert result.prediction.equal(model(images).argmax(1)) and result.success.all()
+    assert (model(result.adversarial).argmax(1) != result.prediction).all()
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e6, -1e9, -torch.inf])
+@pytest.mark.parametrize("build", [lambda: linear((3, 12, 12), 4), convnet])
+def test_a_masked_class_changes_nothing(build, mask):
+    net, images = build(), torch.rand(6, 3, 12, 12)
+    result = advdim.attack(lambda x: net(x) + torch.tensor([0, 0, 0, mask]), images)
+    assert result.findings == {}
+    torch.testing.assert_close(result.distance, advdim.attack(lambda x: net(x)[:, :3], images).distance, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("broken", [[0], [1, 4]])
+def test_nan_on_clean_images_is_an_error_that_names_them(broken):
+    net, images = linear(), 0.5 * torch.rand(6, 3, 4, 4)
+    images[broken, 0, 0, 0] = 1
+    with pytest.raises(advdim.InputError, match=f"NaN .* clean images: {', '.join(map(str, broken))}\\."):
+        advdim.attack(lambda x: net(x) * (0.9 - x[:, 0, 0, :1]).sqrt(), images)
+
+
+def test_nan_on_photos_names_the_files(few_photos, tmp_path):
+    def model(x):
+        means = x.mean((2, 3))
+        return means.flip(1) * (means[:, 1:2] + 0.03 - means[:, :1]).sqrt()
+
+    with pytest.raises(advdim.InputError, match=r"NaN .*red/\d\.png"):
+        advdim.measure(model, few_photos, out=tmp_path / "run", resolutions=8, allow_chance=True)
+
+
+@pytest.mark.parametrize("front", [lambda x: (x > 0.5).float(), lambda x: 1 - (2 * x <= 1).float(), lambda x: torch.where(x >= 0.5, 1.0, 0.0)])
+def test_a_threshold_is_attacked_as_the_same_model_written_with_round(front):
+    net, images = convnet(), torch.rand(12, 3, 12, 12)
+    result, rounded = (advdim.attack(lambda x, f=f: net(f(x)), images) for f in (front, torch.round))
+    assert "rounding" in result.findings
+    assert abs((result.distance / rounded.distance).log().mean()) < 0.05
+
+
+def test_a_model_may_use_cudnn_flags():
+    net, images = linear(), torch.rand(3, 3, 4, 4)
+
+    def model(x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return net(x)
+
+    assert_near(advdim.attack(model, images).distance, optimum(net, images), 0.005)

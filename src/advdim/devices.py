@@ -31,6 +31,10 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available()
 
 
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
+
+
 def out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     named = isinstance(error, torch.OutOfMemoryError | MemoryError)

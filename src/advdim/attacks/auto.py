@@ -14,19 +14,19 @@ from advdim.attacks.diagnostics import audit
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.findings import Verdict
 
-EFFORTS = {"quick": Effort(1.5, 14, 1), "default": Effort(5, 55, 3), "thorough": Effort(30, 220, 6)}
+EFFORTS = {"quick": Effort(1.5, 9), "default": Effort(4, 40, 2), "thorough": Effort(30, 220, 6)}
 LINEAR = Effort(40, 1500, 100)  # a linear model's passes are cheap, and its optimum is within reach
 LINEAR_TIES = 180  # its curved steps in a geometry that cannot tell a straight way, and always takes them all
 RANDOM_STEPS = 60  # further ones, which average a random model's draws out
 GRID_BEGIN = 0.75  # a float example has found the class and the direction, so the grid needs the last steps
 
-BOLD = 0.6  # the decay of a restart, which must forget where it came from
-SHORT, LONG = Effort(5, 30, decay=BOLD), Effort(30, 150, 2, decay=BOLD)
-PROBES = [Start("noise", SHORT._replace(blur=1.0)), Start("other class", SHORT)]
-REMEDIES = [Start("noise", LONG._replace(blur=1.0)), Start("noise", LONG), Start("other class", LONG)]
-POLISH = [Start("best", Effort(30, 150, decay=0.15))]
-# The gain on the sample that would change the answer. Restarts on ordinary networks gain up to half as much.
-MATTERS = {"quick": 0.15, "default": 0.04, "thorough": 0.02}
+# Restarts take a fixed number of steps: the gradient at a noisy point says little about curvature.
+PROBES = [Start("noise", Effort(16, decay=0.15, blur=3.0)), Start("other class", Effort(16))]
+LONG = Effort(80, decay=0.15, blur=3.0)
+REMEDIES = [Start("noise", LONG), Start("other class", LONG._replace(decay=0.22)), Start("other class", Effort(50))]
+POLISH = [Start("best", LONG)]
+# The gain on the sample that would change the answer. Ordinary networks show 0 to 1.5%.
+MATTERS = {"quick": 0.15, "default": 0.025, "thorough": 0.02}
 
 DECISIVE = [Start("best", Effort(20, 60, 2))]
 QUANTILE, BELOW, ABOVE = 0.9, 0.98, 1.1  # MSE90's, and how far from it an image may still come to decide it
@@ -71,7 +71,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
     # 2. Where that failed, try everything. A small subspace often holds no example, so it gets one restart.
     if len(failed := ledger.missing(rows)):
         ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
-        search(failed, [Start("noise", SHORT)]) if inside else remedy(failed)
+        search(failed, [Start("noise", effort._replace(decay=0.6))]) if inside else remedy(failed)
     _gradient_free(
         ledger, rows if "misleading" in diagnosis.findings else rows[:0] if inside else ledger.missing(rows)
     )
@@ -101,7 +101,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
 def _effort(ledger: Ledger, name: str, *, again: bool = False) -> Effort:
     diagnosis, geometry = ledger.ready.diagnosis, geometry_for(ledger.constraints)
     if diagnosis.affine:
-        straight = geometry.forecasts and not ledger.constraints.discrete
+        straight = ledger.constraints.coupled or (ledger.constraints.norm == "l2" and not ledger.constraints.discrete)
         return LINEAR if straight else LINEAR._replace(curved_steps=LINEAR_TIES)
     effort, more = EFFORTS[name], RANDOM_STEPS * ("random" in diagnosis.findings)
     patience = max(geometry.patience, again)

@@ -30,7 +30,7 @@ BLUR_UNTIL = 0.7  # the progress at which gradients are sharp again
 
 class Effort(NamedTuple):
     steps: float  # in a round where the model is linear
-    curved_steps: float  # further steps where it curves fully
+    curved_steps: float = 0  # further steps where it curves fully
     rivals: int = 0  # classes to look at after the first round
     decay: float = 0.3  # the share of the perturbation given up in a first step, where the model curves fully
     blur: float = 0.0  # gradients are taken at noisy points, with noise of this share of the perturbation

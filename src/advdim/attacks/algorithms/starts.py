@@ -11,7 +11,7 @@ MADE, SIDES = (
     4,
     (1, 2, 4, 8),
 )  # where none will do: images of noise at each of these grains, and at the finest
-PASSES = 10  # that bring a start back to the boundary
+PASSES = 7  # that bring a start back to the boundary
 BLIND_RMS = 0.1  # of noise, for an image with no example to take its length from
 
 

@@ -30,7 +30,7 @@ FIRST_RMS = 0.05  # the longest first step: a saturated network's gradient asks 
 RETREAT = 0.3  # the share of a perturbation that one step may take back
 MOMENTUM = (0.2, 0.7)  # where the model is linear, and where it curves fully and its gradient jumps about
 SMOOTH_TRUST = 0.5  # added to the trust region where the model is linear
-TURN, LEAST_TURN = 2.0, 0.01  # a pattern's step, in mean gradients: for each unit of decay, and without any
+TURN, LEAST_TURN = 1.0, 0.01  # a pattern's step, in mean gradients: for each unit of decay, and without any
 HALVINGS = 6  # of a step's length on a grid; the next step corrects what is left
 GRID_STRAIGHTNESS = 0.85  # rounding keeps even a linear model's search from looking straighter than this
 
@@ -78,10 +78,15 @@ class Geometry:
         return True
 
 
+def wall_ahead(at: Iterate, direction: Tensor) -> Tensor:
+    """The bound that each value meets if it moves against `direction`. Floats are faster than booleans."""
+    falling = torch.gt(direction, 0, out=torch.empty_like(direction))
+    return torch.lerp(at.high, at.low, falling, out=falling)
+
+
 def movable(at: Iterate, direction: Tensor) -> Tensor:
-    """1 where the box lets a value move against `direction`, else 0. Floats are faster than booleans."""
-    wall = torch.gt(direction, 0, out=torch.empty_like(direction))
-    return torch.lerp(at.high, at.low, wall, out=wall).ne_(at.delta)
+    """1 where the box lets a value move against `direction`, else 0."""
+    return wall_ahead(at, direction).ne_(at.delta)
 
 
 def trusted(length: Tensor, radius: Tensor, trust: Tensor, dimension: int) -> Tensor:
@@ -122,15 +127,18 @@ class Euclidean(Geometry):
 class Maximum(Geometry):
     """L-infinity: turn a pattern in [-1,1] toward the gradient's signs, and solve for its amplitude."""
 
-    patience: ClassVar[float] = 0.5
+    patience: ClassVar[float] = 0.8
     overshoot: ClassVar[float] = 0.0
+    forecasts: ClassVar[bool] = True
 
     def start(self, x: Tensor, delta: Tensor) -> Iterate:
         return Iterate(delta, scaled(delta, over(1, size(delta, "linf"))), *self.constraints.room(x))
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
         gradient, pattern, radius = move.gradient, at.momentum, move.radius
-        level, slope = dot(gradient, at.delta) - move.decrease, size(gradient, "l1")
+        inner, slope = dot(gradient, at.delta), size(gradient, "l1")
+        level, cube = inner - move.decrease, per_image(radius, gradient)
+        curvature = squared_sine(inner, -dot(gradient, wall_ahead(at, gradient).clamp_(-cube, cube)))
         turn = torch.where(radius > 0, TURN * move.decay + LEAST_TURN, 1 / LEAST_TURN**3)
         pattern.addcmul_(gradient, per_image(-turn * over(gradient[0].numel(), slope), pattern)).clamp_(-1, 1)
 
@@ -145,7 +153,7 @@ class Maximum(Geometry):
         if self.constraints.quantize:
             amplitude = (amplitude * TOP_LEVEL - 1 / TOP_LEVEL).ceil().clamp_min(1) / TOP_LEVEL
         at_amplitude(amplitude)
-        return torch.ones_like(radius), 0.0
+        return curvature, 0.0
 
 
 @dataclass(frozen=True)
@@ -156,6 +164,7 @@ class Grid(Geometry):
     the gradient is the optimum.
     """
 
+    patience: ClassVar[float] = 0.7
     forecasts: ClassVar[bool] = True
 
     @property

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from advdim.attacks.constraints.geometry import Geometry, Iterate, Move, movable
+from advdim.attacks.constraints.geometry import Geometry, Iterate, Move, movable, wall_ahead
 from advdim.attacks.rowwise import TOP_LEVEL, bisect, on_grid_, over, per_image, scaled, size
 
 SHRINK = 0.2  # the share of its size that a perturbation may lose in a step
@@ -24,6 +24,9 @@ L1_FIRST = 10.0  # the largest first budget
 L1_HALVINGS = 14  # place the threshold to a sixtieth of a level
 L0_STEP, L0_LEAST_STEP = 0.5, 0.04
 L0_FADING = 0.75  # of the score of a value that is not in use
+# Values in use lose score too, or none could be displaced: this much for each unit of decay past a gentle one.
+L0_WEAR, L0_GENTLE = 2.0, 0.15
+L0_TRUST = 3.0  # relative to L2, since the count starts from 1
 L0_HEADROOM = 1.5  # scores may pass the box by this factor, so that they rank the values which have hit it
 
 
@@ -68,7 +71,7 @@ class Manhattan(Geometry):
             return on_grid_(kept) if quantize else kept
 
         # Each value gives its excess over the threshold, less its excess over the threshold plus its room.
-        magnitude, room = wish.abs(), torch.where(wish > 0, at.high, -at.low)
+        magnitude, room = wish.abs(), wall_ahead(at, -wish).abs_()
         magnitude.mul_(room.sign())
         peaks, past = _peaks(magnitude), _peaks(magnitude - room)
         threshold = bisect(
@@ -85,7 +88,7 @@ class Manhattan(Geometry):
 class Sparse(Geometry):
     """L0: gradient steps add up to a score for each value, and only the highest are applied."""
 
-    patience: ClassVar[float] = 0.7
+    patience: ClassVar[float] = 0.5
     overshoot: ClassVar[float] = 0.0
 
     def start(self, x: Tensor, delta: Tensor) -> Iterate:
@@ -93,13 +96,14 @@ class Sparse(Geometry):
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
         scores, count = at.momentum, move.radius
-        pull = torch.where(move.gradient > 0, -at.low, at.high).mul_(move.gradient)
+        pull = wall_ahead(at, move.gradient).abs_().mul_(move.gradient)
         step = over(L0_STEP * move.decay + L0_LEAST_STEP, size(pull, "linf"))
-        scores.mul_(at.delta.ne_(0).clamp_(min=L0_FADING)).addcmul_(pull, per_image(-step, pull))
+        kept = per_image(1 - L0_WEAR * (move.decay - L0_GENTLE).clamp_min(0), pull)
+        scores.mul_(at.delta.ne_(0).mul_(kept).clamp_(min=L0_FADING)).addcmul_(pull, per_image(-step, pull))
         scores.div_(L0_HEADROOM).clamp_(at.low, at.high).mul_(L0_HEADROOM)
 
         secant = _secant(move)
-        more = (DAMPING * secant).minimum(move.trust * count).ceil().clamp_min(1)
+        more = (DAMPING * secant).minimum(L0_TRUST * move.trust * count).ceil().clamp_min(1)
         more = more.where(move.decrease > 0, secant.maximum(-SHRINK * count).floor())
         # It never pays to search among more values than the best example changes.
         count = (count + more).minimum(move.best - 1).clamp_min(1)
@@ -109,5 +113,5 @@ class Sparse(Geometry):
         if blocks < pull[0].numel():  # so many blocks hold that many values
             count = (-blocks * torch.expm1(-count / blocks)).round()
         least = peaks.gather(1, count.long().clamp(1, blocks)[:, None] - 1)[:, 0]
-        torch.clamp(scores, at.low, at.high, out=at.delta).mul_(magnitude.ge_(per_image(least, pull)))
+        torch.mul(scores, magnitude.ge_(per_image(least, pull)), out=at.delta).clamp_(at.low, at.high)
         return torch.ones_like(count), 0.0

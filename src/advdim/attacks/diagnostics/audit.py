@@ -12,6 +12,8 @@ from advdim.attacks.findings import SAMPLE, Verdict
 from advdim.attacks.rowwise import size
 
 Search = Callable[[Tensor], object]  # of some rows, into the ledger
+ONE_IN, MOST_SAMPLE = 40, 64  # a large job can afford a larger sample
+UNSURE = 3  # a gain within this factor of what matters may be luck, so the sample is tripled
 MOST_ROUNDS = 4  # of the remedies, each of which costs twenty ordinary searches
 SPOT_IMAGES, SPOT_RADIUS = 3, 0.9  # the most robust-looking, at this share of their distance
 SPOT_SHARE, SPOT_QUERIES = 0.02, (16, 48)  # of the attack's own steps, within these bounds for an image
@@ -19,26 +21,31 @@ SPOT_SHARE, SPOT_QUERIES = 0.02, (16, 48)  # of the attack's own steps, within t
 
 def audit(ledger: Ledger, rows: Tensor, probe: Search, remedy: Search, matters: float) -> Verdict:
     """`probe` a sample. If that gains more than `matters`, `remedy` all rows until it gains no more."""
-    sample = sample_of(ledger, rows)
-    gains = [gain_of(probe, ledger, sample)]
+    count, before = max(SAMPLE, min(MOST_SAMPLE, len(rows) // ONE_IN)), ledger.distance.clone()
+    sample = sample_of(ledger, rows, count)
+    probe(sample)
+    if matters / UNSURE < gain_of(ledger, before, sample) < matters * UNSURE:
+        further = sample_of(ledger, rows[~torch.isin(rows, sample)], 2 * count)
+        probe(further)
+        sample = torch.cat([sample, further])
+    gains, images = [gain_of(ledger, before, sample)], len(sample)
     while gains[-1] > matters and len(gains) <= MOST_ROUNDS:
         remedy(rows)
-        sample = sample_of(ledger, rows)
-        gains.append(gain_of(remedy, ledger, sample))
-    return Verdict(images=len(sample), gains=gains, rounds=len(gains) - 1, settled=gains[-1] <= matters)
+        sample, before = sample_of(ledger, rows, images), ledger.distance.clone()
+        remedy(sample)
+        gains.append(gain_of(ledger, before, sample))
+    return Verdict(images=images, gains=gains, rounds=len(gains) - 1, settled=gains[-1] <= matters)
 
 
-def sample_of(ledger: Ledger, rows: Tensor) -> Tensor:
-    """Evenly through the ranks of the distances, up to the largest, where a loose one would be."""
+def sample_of(ledger: Ledger, rows: Tensor, count: int) -> Tensor:
+    """Evenly through the ranks of the distances, from the largest, where a loose one would be."""
     ranked = rows[ledger.distance[rows].argsort(descending=True, stable=True)]
-    return ranked[torch.arange(min(SAMPLE, len(rows)), device=rows.device) * max(SAMPLE, len(rows)) // SAMPLE]
+    return ranked[torch.arange(min(count, len(rows)), device=rows.device) * max(count, len(rows)) // count]
 
 
-def gain_of(search: Search, ledger: Ledger, rows: Tensor) -> float:
-    """The share by which `search` lowers the geometric-mean distance of `rows`."""
-    before = ledger.distance[rows]
-    search(rows)
-    return abs(math.expm1(float((ledger.distance[rows] / before).log().mean().nan_to_num(0))))
+def gain_of(ledger: Ledger, before: Tensor, rows: Tensor) -> float:
+    """The share by which the geometric-mean distance of `rows` has fallen."""
+    return abs(math.expm1(float((ledger.distance[rows] / before[rows]).log().mean().nan_to_num(0))))
 
 
 def spot_check(ledger: Ledger, rows: Tensor) -> bool:

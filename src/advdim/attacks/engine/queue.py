@@ -8,10 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from advdim import devices
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.state import Found, Rule, State
-from advdim.devices import out_of_memory
 from advdim.progress import bar
 
 T = TypeVar("T")
@@ -20,15 +20,17 @@ CPU_BYTES, CPU_SLOTS = 320 * 2**20, (4, 256)  # a larger batch only loses the ca
 CPU_LEAST_BYTES = 2**32  # the fewest slots above must still fit into this
 GPU_BYTES, GPU_SHARE = 6 * 2**30, 0.15  # a step this large hides its launches; the most of the card to take
 GPU_SLOTS = (16, 2048)  # under 16, a step is no faster
-GPU_RATIO = 4  # between sizes. Each new one makes cuDNN plan its kernels again, so there are only three
+REFILLS, SMALL_JOB = 4, 128  # a job fills its slots this often, so that few idle; a smaller one runs at once
 
 
 def batch_sizes(device: torch.device, slots: int) -> tuple[int, ...]:
-    """Descending from `slots`. On a CPU a new size costs only a step, so there are two for each doubling."""
+    """Descending from `slots`. A new size costs a CPU one step, so it has two for each doubling. On a GPU
+    each makes cuDNN plan its kernels again, so there are three.
+    """
     if device.type == "cpu":
         steps = {part << shift for shift in range(slots.bit_length()) for part in (1, 3)}
     else:
-        steps = {max(GPU_SLOTS[0], slots // GPU_RATIO), GPU_SLOTS[0]}
+        steps = {2 ** ((slots * GPU_SLOTS[0]).bit_length() // 2), GPU_SLOTS[0]}
     return (slots, *sorted((size for size in steps if size < slots), reverse=True))
 
 
@@ -37,8 +39,8 @@ def slots_for(device: torch.device, activations: int, image: Tensor, attacks: in
     need = activations + BUFFERS * image.nbytes
     if device.type != "cuda":
         return min(CPU_SLOTS[1], max(CPU_BYTES // need, min(CPU_SLOTS[0], CPU_LEAST_BYTES // need), 1))
-    fits = int(GPU_SHARE * torch.cuda.get_device_properties(device).total_memory) // need
-    wanted = min(GPU_SLOTS[1], GPU_BYTES // need, 2 * attacks - 1)
+    fits = int(GPU_SHARE * devices.total_memory(device)) // need
+    wanted = min(GPU_SLOTS[1], GPU_BYTES // need, max(attacks // REFILLS, min(2 * attacks - 1, SMALL_JOB)))
     return 2 ** (max(1, min(fits, max(GPU_SLOTS[0], wanted))).bit_length() - 1)
 
 
@@ -60,7 +62,7 @@ class Engine:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if self.slots == 1 or not out_of_memory(error):
+                if self.slots == 1 or not devices.out_of_memory(error):
                     raise
                 self.sizes = (self.slots // 2, *(size for size in self.sizes if size < self.slots // 2))
 
