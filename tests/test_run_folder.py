@@ -205,7 +205,7 @@ def test_a_subspace_run_of_a_users_code_is_computed_again(few_photos, tmp_path):
         options = {"resolutions": 4, "families": "dct", "k": 3, "out": tmp_path / "run"}
         return advdim.run_subspace(model, few_photos, **options).samples["mse"].sum()
 
-    assert distances(0.0) < 0.95 * distances(5.0)
+    assert distances(-0.5) < 0.95 * distances(0.0)
 
 
 def test_two_models_of_one_name_get_two_runs(programs, few_photos, tmp_path, monkeypatch):
