@@ -35,16 +35,29 @@ def lenet() -> nn.Module:
 
 
 def perceptron() -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
+    )
 
 
 def smooth() -> nn.Module:
-    convolutions = [nn.Conv2d(1, 12, 3, 2), nn.SiLU(), nn.Conv2d(12, 24, 3, 2), nn.SiLU(), nn.Conv2d(24, 24, 3), nn.SiLU()]
+    convolutions = [
+        nn.Conv2d(1, 12, 3, 2),
+        nn.SiLU(),
+        nn.Conv2d(12, 24, 3, 2),
+        nn.SiLU(),
+        nn.Conv2d(24, 24, 3),
+        nn.SiLU(),
+    ]
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(384, 10))
 
 
 # The architecture, the L-infinity radius, the attack's steps, and the weight of TRADES' divergence.
-TRAINED = {"FGSM perceptron": (perceptron, 0.15, 1, 0), "PGD LeNet": (lenet, 0.3, 7, 0), "TRADES SiLU": (smooth, 0.25, 7, 3)}
+TRAINED = {
+    "FGSM perceptron": (perceptron, 0.15, 1, 0),
+    "PGD LeNet": (lenet, 0.3, 7, 0),
+    "TRADES SiLU": (smooth, 0.25, 7, 3),
+}
 
 
 def train(name: str, images: Tensor, labels: Tensor) -> nn.Module:
@@ -57,7 +70,9 @@ def train(name: str, images: Tensor, labels: Tensor) -> nn.Module:
         if not beta:
             return functional.cross_entropy(model(x), y)
         logits = model(clean)
-        divergence = functional.kl_div(model(x).log_softmax(1), logits.log_softmax(1), reduction="batchmean", log_target=True)
+        divergence = functional.kl_div(
+            model(x).log_softmax(1), logits.log_softmax(1), reduction="batchmean", log_target=True
+        )
         return functional.cross_entropy(logits, y) + beta * divergence
 
     for step in range(TRAINING_STEPS):
@@ -77,7 +92,10 @@ def train(name: str, images: Tensor, labels: Tensor) -> nn.Module:
 def workloads(data: Path, out: Path, count: int, only: str = "") -> dict[str, Workload]:
     pixels, digits = mnist_data()
     order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))
-    images, labels = (torch.tensor(pixels).float().view(-1, 1, 28, 28) / 255)[order], torch.tensor(digits)[order]
+    images, labels = (
+        (torch.tensor(pixels).float().view(-1, 1, 28, 28) / 255)[order],
+        torch.tensor(digits)[order],
+    )
     files = {path.stem: path for path in sorted((data / "robust-mnist").glob("*.safetensors"))}
     found = {}
     for name, path in (files | {name: out / f"{name}.safetensors" for name in TRAINED}).items():
@@ -92,7 +110,9 @@ def workloads(data: Path, out: Path, count: int, only: str = "") -> dict[str, Wo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("data", type=Path)
     parser.add_argument("--count", type=int, default=64)
     parser.add_argument("--only", default="")
@@ -106,7 +126,9 @@ def main() -> None:
             peer = peers.sigma_zero(PEER_STEPS) if norm == "l0" else peers.primal_dual(PEER_STEPS, norm)
             results = [advdim.attack(work.model, work.images, norm=norm, seed=seed) for seed in range(SEEDS)]
             means = [geometric_mean(result.distance) for result in results]
-            few = torch.cat([advdim.attack(work.model, x, norm=norm).distance for x in work.images.split(FEW)])
+            few = torch.cat(
+                [advdim.attack(work.model, x, norm=norm).distance for x in work.images.split(FEW)]
+            )
             print(
                 f"{name} | {norm} | {max(result.distance.median() for result in results):.3g} | "
                 f"{work.theirs(peer, norm)[0].median():.3g} | {max(means) / min(means) - 1:.1%} | "

@@ -65,7 +65,8 @@ class Workload:
             top, left = (SHIFT, SHIFT) if place is None else divmod(place // 2, 2 * SHIFT + 1)
             views = padded[..., top : top + resolution, left : left + resolution]
             views = views.flip(3) if place and place % 2 else views.contiguous()
-            logits = torch.cat([model(part) for part in views.split(16 if views.is_cpu else 100)])
+            with devices.true_float32():
+                logits = torch.cat([model(part) for part in views.split(16 if views.is_cpu else 100)])
             kept.append(views[logits.argmax(1) == truth])
             answers.append(truth[logits.argmax(1) == truth].cpu())
             if sum(map(len, kept)) >= count:

@@ -78,7 +78,9 @@ def test_on_an_ordinary_network_the_audit_costs_under_a_tenth(monkeypatch):
     model, images = network(), digits()[0][:200]
     result = advdim.attack(model, images)
     assert result.findings == {} and result.audit["images"] >= 8 and not result.audit["rounds"]
-    monkeypatch.setattr("advdim.attacks.auto.PROBES", [advdim.attacks.auto.Start("best", advdim.attacks.auto.Effort(1))])
+    monkeypatch.setattr(
+        "advdim.attacks.auto.PROBES", [advdim.attacks.auto.Start("best", advdim.attacks.auto.Effort(1))]
+    )
     assert result.steps.sum() < 1.1 * advdim.attack(model, images).steps.sum()
 
 
@@ -94,12 +96,17 @@ def test_shards_share_one_verdict_and_the_page_gives_it(tmp_path, monkeypatch):
     images, way = shortcut(23)
     (tmp_path / "photos").mkdir()
     for index, image in enumerate(images):
-        Image.fromarray((image[0] * 255).round().numpy().astype(np.uint8)).save(tmp_path / f"photos/{index:02}.png")
+        Image.fromarray((image[0] * 255).round().numpy().astype(np.uint8)).save(
+            tmp_path / f"photos/{index:02}.png"
+        )
     run = advdim.measure(Shortcut(), tmp_path / "photos", out=tmp_path / "run", allow_chance=True)
     (about,) = run.summary["networks"]
     assert len(about["audits"]) == 1 and about["findings"]["audit"] == 23
     assert (run.samples.sort_values("file")["distance"].to_numpy() < 1.2 * way.numpy()).all()
-    assert f"lowered the geometric-mean distance by {about['audits'][0]['gains'][0]:.1%}" in run.report.read_text()
+    assert (
+        f"lowered the geometric-mean distance by {about['audits'][0]['gains'][0]:.1%}"
+        in run.report.read_text()
+    )
 
 
 class WrongBackward(torch.autograd.Function):

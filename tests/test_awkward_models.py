@@ -185,7 +185,9 @@ def test_a_masked_class_changes_nothing(build, mask):
     net, images = build(), torch.rand(6, 3, 12, 12)
     result = advdim.attack(lambda x: net(x) + torch.tensor([0, 0, 0, mask]), images)
     assert result.findings == {}
-    torch.testing.assert_close(result.distance, advdim.attack(lambda x: net(x)[:, :3], images).distance, rtol=0.01, atol=0)
+    torch.testing.assert_close(
+        result.distance, advdim.attack(lambda x: net(x)[:, :3], images).distance, rtol=0.01, atol=0
+    )
 
 
 @pytest.mark.parametrize("broken", [[0], [1, 4]])
@@ -205,7 +207,14 @@ def test_nan_on_photos_names_the_files(few_photos, tmp_path):
         advdim.measure(model, few_photos, out=tmp_path / "run", resolutions=8, allow_chance=True)
 
 
-@pytest.mark.parametrize("front", [lambda x: (x > 0.5).float(), lambda x: 1 - (2 * x <= 1).float(), lambda x: torch.where(x >= 0.5, 1.0, 0.0)])
+@pytest.mark.parametrize(
+    "front",
+    [
+        lambda x: (x > 0.5).float(),
+        lambda x: 1 - (2 * x <= 1).float(),
+        lambda x: torch.where(x >= 0.5, 1.0, 0.0),
+    ],
+)
 def test_a_threshold_is_attacked_as_the_same_model_written_with_round(front):
     net, images = convnet(), torch.rand(12, 3, 12, 12)
     result, rounded = (advdim.attack(lambda x, f=f: net(f(x)), images) for f in (front, torch.round))

@@ -236,6 +236,14 @@ def test_the_twin_of_onnx_rounds_where_rounding_decides_the_scores(tmp_path, for
     assert gradient(model, images).any()
 
 
+def test_onnx_whose_softmax_is_quantized_is_fooled(tmp_path):
+    net, images, path = Net(leave=lambda _, logits: (5 * logits).softmax(1)), photos(2), tmp_path / "q.onnx"
+    options = {"reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(as_onnx(tmp_path, net, images), path, Calibration(), **options)
+    result = advdim.attack(advdim.load_model(path), images, effort="quick")
+    assert (by_runtime(path, result.adversarial).argmax(1) != by_runtime(path, images).argmax(1)).all()
+
+
 def test_onnx_that_cannot_be_converted_is_attacked_with_no_gradient(tmp_path):
     helper, weight = onnx.helper, torch.randn(48, 2)
     weight -= weight.mean(0)

@@ -91,6 +91,13 @@ def test_the_twin_of_an_int8_model_rounds_where_rounding_decides_the_scores():
     assert (model(images) - truth).norm() < 0.03 * truth.norm() and gradient(model, images).any()
 
 
+def test_a_dynamic_int8_model_that_ends_in_a_softmax_is_fooled():
+    int8 = quantization.quantize_dynamic(nn.Sequential(nn.Flatten(), nn.Linear(192, 4), nn.Softmax(1)))
+    result = advdim.attack(int8, photos(2), effort="quick")
+    for example, prediction in zip(result.adversarial, result.prediction, strict=True):
+        assert int8(example[None]).argmax() != prediction
+
+
 def test_an_ordinary_model_is_left_as_it_is():
     net = Quantizable()
     for model in (net, lambda x: net(x), lambda x: (net(x), x.flatten(1)), advdim.defend(net, "jpeg")):
@@ -135,9 +142,8 @@ def test_a_jax_function_is_attacked_exactly():
     import jax.numpy as jnp
 
     weight, images = centered_weight(), photos()
-    model = from_jax(lambda x: x.reshape(len(x), -1) @ jnp.asarray(weight.numpy()), channels_last=False)
-    distance = advdim.attack(model, images).distance
-    torch.testing.assert_close(distance, to_the_boundary(images, weight), rtol=0.01, atol=0)
+    result = advdim.attack(lambda x: jnp.reshape(x, (len(x), -1)) @ jnp.asarray(weight.numpy()), images)
+    torch.testing.assert_close(result.distance, to_the_boundary(images, weight), rtol=0.01, atol=0)
 
 
 KERAS_CHECK = """
@@ -177,5 +183,5 @@ def test_a_keras_model_is_attacked_exactly():
     weight, images = centered_weight(), photos()
     net = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
     net.set_weights([weight.view(3, 64, 2).transpose(0, 1).reshape(192, 2).numpy(), np.zeros(2)])
-    distance = advdim.attack(adapted(net, images), images).distance
+    distance = advdim.attack(net, images).distance
     torch.testing.assert_close(distance, to_the_boundary(images, weight), rtol=0.01, atol=0)

@@ -22,8 +22,8 @@ from advdim.attacks.engine.queue import Engine, batch_sizes, slots_for
 from advdim.attacks.goal import Goal, linearize
 from advdim.attacks.rowwise import size
 from advdim.errors import InputError
-from advdim.models.contract import Model, evaluating, in_float32
-from advdim.models.twins import with_twin
+from advdim.models.adapters import adapted
+from advdim.models.contract import Model, evaluating
 
 PROBE_SEED = 0x5EED_D1A6  # not a seed that people use, or the probe's noise could be their own first image
 OFF_GRID = 1e-6  # an image this near to an 8-bit one is that one
@@ -40,8 +40,7 @@ class Attacker:
                 batch_sizes(self.device, batch_size or slots_for(self.device, activations, probe[0], attacks))
             )
 
-        with torch.inference_mode(False):
-            self.model = with_twin(in_float32(model, self.device))
+        self.model = adapted(model, probe)
         with self.holding(PROBE_SEED):
             self.diagnosis, self.engine = diagnose(self.model, probe[:1], engine_for)
         self.reference = Network(self.diagnosis.wrap(self.model))

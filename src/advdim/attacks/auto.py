@@ -23,7 +23,11 @@ GRID_BEGIN = 0.75  # a float example has found the class and the direction, so t
 # Restarts take a fixed number of steps: the gradient at a noisy point says little about curvature.
 PROBES = [Start("noise", Effort(16, decay=0.15, blur=3.0)), Start("other class", Effort(16))]
 LONG = Effort(80, decay=0.15, blur=3.0)
-REMEDIES = [Start("noise", LONG), Start("other class", LONG._replace(decay=0.22)), Start("other class", Effort(50))]
+REMEDIES = [
+    Start("noise", LONG),
+    Start("other class", LONG._replace(decay=0.22)),
+    Start("other class", Effort(50)),
+]
 POLISH = [Start("best", LONG)]
 # The gain on the sample that would change the answer. Ordinary networks show 0 to 1.5%.
 MATTERS = {"quick": 0.15, "default": 0.025, "thorough": 0.02}
@@ -101,7 +105,9 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
 def _effort(ledger: Ledger, name: str, *, again: bool = False) -> Effort:
     diagnosis, geometry = ledger.ready.diagnosis, geometry_for(ledger.constraints)
     if diagnosis.affine:
-        straight = ledger.constraints.coupled or (ledger.constraints.norm == "l2" and not ledger.constraints.discrete)
+        straight = ledger.constraints.coupled or (
+            ledger.constraints.norm == "l2" and not ledger.constraints.discrete
+        )
         return LINEAR if straight else LINEAR._replace(curved_steps=LINEAR_TIES)
     effort, more = EFFORTS[name], RANDOM_STEPS * ("random" in diagnosis.findings)
     patience = max(geometry.patience, again)

@@ -90,6 +90,6 @@ class HopSkipJump(Attack):
             return legal(target.clamp(-level, level) if norm == "linf" else scaled(target, share))
 
         s.delta = nearer(bisect(lambda share: fooled(nearer(share))[0], 0 * radius, 0 * radius + 1, HALVINGS))
-        s.found.keep(s.delta, size(s.delta, norm), radius > 0)
+        s.keep(s.delta, size(s.delta, norm), radius > 0)
         s.found.steps = s.found.steps + cost - 1  # the engine counts one
         s.done = s.found.steps + cost >= self.queries

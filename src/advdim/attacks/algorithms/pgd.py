@@ -63,5 +63,6 @@ class PGD(Attack):
         moved = scaled(moved, over(self.radius, size(moved)).clamp(max=1)).clamp_(
             *constraints.room(problem.x)
         )
-        s.found.distance, s.found.best = size(delta).where(fooled, torch.inf), pick(fooled, delta, moved)
+        s.found.distance = size(delta).where(fooled & ~s.done, s.found.distance)
+        s.found.best = pick(fooled | s.done, delta, moved)
         s.done = fooled | (s.found.steps + 1 >= self.steps + self.last_look) | (slope == 0)

@@ -52,7 +52,7 @@ class Restarts:
         plans, queue = Plan(*efforts.repeat_interleave(len(rows), 0).T), rows.repeat(len(kinds))
 
         def start(problem: Problem, at: Tensor) -> Searching:
-            origin = torch.zeros_like(problem.x) if origins is None else origins[at]
+            origin = None if origins is None else origins[at]
             return self.rule.start(problem, ledger.constraints, plans.take(at), origin)
 
         network = ledger.ready.copies.exact if self.exact else ledger.ready.copies.fast

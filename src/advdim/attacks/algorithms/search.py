@@ -58,8 +58,11 @@ class Search:
     linear: bool = False  # the model is, so that a linearized distance is a true lower bound
     random: bool = False
 
-    def start(self, problem: Problem, constraints: Constraints, plan: Plan, origin: Tensor) -> Searching:
-        zero, at = torch.zeros_like(problem.sign), geometry_for(constraints).start(problem.x, origin)
+    def start(
+        self, problem: Problem, constraints: Constraints, plan: Plan, origin: Tensor | None
+    ) -> Searching:
+        zero, geometry = torch.zeros_like(problem.sign), geometry_for(constraints)
+        at = geometry.start(problem.x) if origin is None else geometry.resume(problem.x, origin)
         clocks = {"progress": plan.begin, "age": zero, "curvature": zero + FIRST_CURVATURE, "tries": zero}
         rivals, bias = Rivals.of(problem, plan.rivals), torch.zeros_like(problem.logits)
         return Searching.of(problem, at=at, plan=plan, rivals=rivals, bias=bias, **clocks)
@@ -81,8 +84,8 @@ class Search:
         logits = logits + s.bias
         margin, feasible = problem.margin(logits) + problem.safety, geometry.feasible(at)
         fooled = (margin < 0) & (spread == 0) & (s.progress >= LUCKY * self.random) & feasible
-        found.doubtful = found.doubtful | ((s.tries > DOUBTFUL_TRIES) & found.distance.isinf())
-        found.keep(at.delta, radius, fooled)
+        found.doubtful = found.doubtful | ((s.tries > DOUBTFUL_TRIES) & found.distance.isinf() & ~s.done)
+        s.keep(at.delta, radius, fooled)
 
         # A round ends once it is just over the boundary, or can no longer beat the best.
         close = fooled & ((margin > -tolerance * clean) | (s.tries >= ENOUGH_TRIES))

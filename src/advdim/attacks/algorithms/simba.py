@@ -77,7 +77,7 @@ class SimBA(Attack):
         if constraints.coupled:  # clipping would leave the subspace
             better &= size(clipped - trial) == 0
         fooled = better & (margin < -problem.safety)
-        s.found.keep(clipped, size(clipped), fooled)
+        s.keep(clipped, size(clipped), fooled)
 
         s.response = s.response.lerp((margin - s.margin).abs() / s.step, 1 / spent.clamp(max=MEMORY))
         if self.step is None:

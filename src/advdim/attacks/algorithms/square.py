@@ -84,7 +84,7 @@ class Square(Attack):
         delta = scaled(delta, over(s.radius, size(delta, norm))).clamp_(*constraints.room(problem.x))
         point = constraints.point(problem.x, delta)
         margin, delta = problem.margin(model(point)) + problem.safety, point - problem.x
-        s.found.keep(delta, size(delta, norm), margin < 0)
+        s.keep(delta, size(delta, norm), margin < 0)
         kept = resizing | (margin <= s.margin)
         s.pattern, s.margin = pick(kept, pattern, s.pattern), margin.where(kept, s.margin)
         s.done = s.found.steps + 1 >= self.queries

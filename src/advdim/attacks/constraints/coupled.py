@@ -32,8 +32,8 @@ class Coupled(Geometry):
     iterations: int = 24
     forecasts: ClassVar[bool] = True
 
-    def start(self, x: Tensor, delta: Tensor) -> Iterate:
-        return Dual(delta, torch.zeros_like(x), *self.constraints.room(x), torch.zeros_like(x))
+    def start(self, x: Tensor) -> Iterate:
+        return Dual(torch.zeros_like(x), torch.zeros_like(x), *self.constraints.room(x), torch.zeros_like(x))
 
     def feasible(self, at: Iterate) -> Tensor:
         return size(at.delta - at.delta.clamp(at.low, at.high)) <= LEAK / 2 * size(at.delta)

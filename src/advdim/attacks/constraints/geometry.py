@@ -6,7 +6,7 @@ against the gradient just far enough that the linearized margin falls by `decrea
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -66,8 +66,12 @@ class Geometry:
     overshoot: ClassVar[float] = 1.0  # how far to aim past the boundary early on, relative to L2
     forecasts: ClassVar[bool] = False  # whether one gradient tells if another class may be nearer
 
-    def start(self, x: Tensor, delta: Tensor) -> Iterate:
-        return Iterate(delta, torch.zeros_like(x), *self.constraints.room(x))
+    def start(self, x: Tensor) -> Iterate:
+        return Iterate(torch.zeros_like(x), torch.zeros_like(x), *self.constraints.room(x))
+
+    def resume(self, x: Tensor, delta: Tensor) -> Iterate:
+        """From a perturbation found elsewhere."""
+        return replace(self.start(x), delta=delta)
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
         """Step in place. Returns the curvature, from 0 to 1, and whether the box left no way to go."""
@@ -131,7 +135,7 @@ class Maximum(Geometry):
     overshoot: ClassVar[float] = 0.0
     forecasts: ClassVar[bool] = True
 
-    def start(self, x: Tensor, delta: Tensor) -> Iterate:
+    def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         return Iterate(delta, scaled(delta, over(1, size(delta, "linf"))), *self.constraints.room(x))
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
@@ -171,21 +175,15 @@ class Grid(Geometry):
     def quantum(self) -> float:
         return 1 / (self.constraints.stairs.levels if self.constraints.stairs else TOP_LEVEL)
 
-    def start(self, x: Tensor, delta: Tensor) -> Iterate:
+    def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         """Most of a float example rounds to nothing, so it grows until rounding keeps its effect."""
-        at, level = super().start(x, delta), dot(delta, delta)
-        if level.any():
-            seen, ones = self._seen(x, at), torch.ones_like(level)
-            most = (
-                2
-                + over(self.quantum, size(delta, "linf"))
-                + over(self.quantum * math.sqrt(x[0].numel()) / 4, size(delta))
-            )
-            factor = bisect(
-                lambda f: dot(delta, seen(scaled(delta, f))) >= 0.9999 * level, ones, most, 2 * HALVINGS
-            )
-            at.delta = scaled(delta, factor.where(level > 0, 0.0))
-        return at
+        at, level = self.start(x), dot(delta, delta)
+        seen, rms = self._seen(x, at), (level / x[0].numel()).sqrt()
+        # By then the largest value is past a level, and the typical one past a quarter.
+        most = 2 + over(self.quantum, size(delta, "linf")) + over(self.quantum / 4, rms)
+        least, level = torch.ones_like(most), level * (1 - 2.0 ** (-2 * HALVINGS))
+        factor = bisect(lambda f: dot(delta, seen(scaled(delta, f))) >= level, least, most, 2 * HALVINGS)
+        return replace(at, delta=scaled(delta, factor.where(level > 0, 0.0)))
 
     def _seen(self, x: Tensor, at: Iterate) -> Callable[[Tensor], Tensor]:
         """From a perturbation, which it may overwrite, to the change that the model sees."""

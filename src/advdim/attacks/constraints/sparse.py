@@ -91,7 +91,7 @@ class Sparse(Geometry):
     patience: ClassVar[float] = 0.5
     overshoot: ClassVar[float] = 0.0
 
-    def start(self, x: Tensor, delta: Tensor) -> Iterate:
+    def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         return Iterate(delta, delta.clone(), *self.constraints.room(x))
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:

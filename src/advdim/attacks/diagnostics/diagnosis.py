@@ -39,6 +39,7 @@ class Diagnosis:
     affine: bool
     stairs: Stairs | None
     activations: int  # bytes that the backward pass keeps for one image
+    depthwise: bool
 
     @property
     def classes(self) -> int:
@@ -119,7 +120,7 @@ def diagnose(model: Model, photo: Tensor, engine_for: Callable[[int], Engine]) -
     if affine:  # a long sum loses digits even where its total is small
         jitter = max(jitter, 1e-8 * float(size(gradient * probe).max()) * (4 + photo.numel() ** 0.5 / 8))
     return Diagnosis(
-        wrap, surrogate, tuple(findings), probe, logits, jitter, affine, stairs, activations
+        wrap, surrogate, tuple(findings), probe, logits, jitter, affine, stairs, activations, trace.depthwise
     ), engine
 
 

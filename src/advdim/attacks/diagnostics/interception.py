@@ -46,6 +46,7 @@ class Trace:
         self.rounding: tuple[str, Tensor] | None = None  # the first rounding of a whole image, and its input
         self.blocked = False  # a step function sits on the gradient's path
         self.ranked = False
+        self.depthwise = False  # a convolution has a filter for each channel
         with Intercept(self._see):
             self.scores = scores_of(model(images))
 
@@ -62,6 +63,7 @@ class Trace:
             self.rounding = ("threshold", before - args[1])
         self.blocked |= on_path and name in STEPS
         self.ranked |= on_path and name in RANKS
+        self.depthwise |= name == "conv2d" and len(args) > 1 and args[1].shape[1] == 1 < args[0].shape[-3]
         if name in SQUASHES:
             self.squashed = (name, result)
         return result

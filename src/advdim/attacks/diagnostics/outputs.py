@@ -1,12 +1,14 @@
 """From whatever a model returns to logits with the same best class."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from advdim.attacks.diagnostics.interception import SQUASHES, Intercept, Trace
+from advdim.errors import InputError
 from advdim.models.contract import Logits, Model, as_logits, scores_of
 
 LEAST_SCALE = 1e-3  # of logits, so that a model which says nothing does not divide by zero
@@ -69,7 +71,10 @@ def logged(model: Model) -> Logits:
 def wrapper_for(model: Model, trace: Trace, noise: Tensor) -> Callable[[Model], Logits]:
     scores = trace.scores.detach().float().flatten()
     if trace.squashed and trace.squashed[1].detach().float().flatten().to(scores.device).equal(scores):
-        return unsquashed
+        # The model may squash its batch in parts, or only in its twin.
+        with suppress(IndexError, InputError, RuntimeError):
+            unsquashed(model)(noise.repeat(2, 1, 1, 1))
+            return unsquashed
 
     def inside(values: Tensor) -> bool:
         return bool(((values >= 0) & (values <= 1)).all())

@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +28,9 @@ MOST_NOISE = 0.25  # squared sine of a half-precision gradient's error; past it 
 HALVE_FROM = 2**18  # bytes of activations for an image; under that, casting costs more than it saves
 DENSE = 100  # multiplications for each activation, from which bfloat16 pays on a CPU. MobileNets have 40
 SCALED_PEAK = 4.0  # of a scaled input gradient: 2^14 under float16's largest, and 2^16 over its least
-COMPILE_FROM = (
-    10**12
-)  # bytes of activations over all attacks: a minute of steps, of which compiling saves 1/3
+# Bytes of activations over all attacks, of which a GPU goes through 10^10 to 10^11 a second. cuDNN takes 5 s
+# to build depthwise kernels in half precision for each batch shape, and compiling takes half a minute.
+DEPTHWISE_FROM, COMPILE_FROM = 15 * 10**10, 2 * 10**12
 log = logging.getLogger(__name__)
 
 
@@ -47,15 +47,22 @@ def copies_of(model: Model, diagnosis: Diagnosis, engine: Engine, attacks: int) 
     """They are kept for the next call, for as long as the model lives and stays the same."""
     if diagnosis.surrogate or not diagnosis.ordinary:
         return Copies(*[Network(diagnosis.surrogate or diagnosis.wrap(model))] * 2)
-    compiling = diagnosis.probe.is_cuda and attacks * diagnosis.activations >= COMPILE_FROM
+    work = attacks * diagnosis.activations
     if not (diagnosis.probe.is_cuda and isinstance(model, nn.Module)):  # only graphs are dear to make
-        return _build(model, diagnosis, engine, compiling)[0]
+        return _build(model, diagnosis, engine, work)[0]
     # The outputs on noise, which is the same in every call, reveal a change of code or of buffers.
     contents = torch.cat([diagnosis.logits[1], *(p.detach().sum()[None] for p in model.parameters())])
-    key = (id(model), diagnosis.probe.shape, compiling, diagnosis.findings, contents.cpu().numpy().tobytes())
+    key = (
+        id(model),
+        diagnosis.probe.shape,
+        work >= DEPTHWISE_FROM,
+        work >= COMPILE_FROM,
+        diagnosis.findings,
+        contents.cpu().numpy().tobytes(),
+    )
     if key not in _kept:
         _kept.clear()
-        copies, independent = _build(model, diagnosis, engine, compiling)
+        copies, independent = _build(model, diagnosis, engine, work)
         if not independent:  # keeping these would keep the model alive
             return copies
         _kept[key] = copies
@@ -63,22 +70,22 @@ def copies_of(model: Model, diagnosis: Diagnosis, engine: Engine, attacks: int) 
     return _kept[key]
 
 
-def _build(model: Model, diagnosis: Diagnosis, engine: Engine, compiling: bool) -> tuple[Copies, bool]:
+def _build(model: Model, diagnosis: Diagnosis, engine: Engine, work: int) -> tuple[Copies, bool]:
     """The copies, and whether they are free of the model itself."""
     probe, device = diagnosis.probe, diagnosis.probe.device
     goal = Goal(diagnosis.logits.argmax(1), torch.ones(len(probe), device=device))
     weights = goal.against(goal.rivals(diagnosis.logits))
 
-    def slope(network: Logits) -> Tensor:
+    def slope(network: Logits, engine: Engine = engine) -> Tensor:
         return engine.map(lambda x, w: linearize(network, x)[1](w), probe, weights)
 
-    def checked(build: Callable[[], Network]) -> Network | None:
+    def checked(build: Callable[[], Network], engine: Engine = engine) -> Network | None:
         try:
             network = build()
             logits = engine.map(lambda x: linearize(network, x)[0], probe)
             if not (apart(logits, diagnosis.logits) <= TOLERANCE[network.precision]).all():
                 raise ArithmeticError(f"its {network.precision} outputs differ from the model's")
-            network.recordable = never_waits(lambda: slope(network), device)
+            network.recordable = never_waits(lambda: slope(network, engine), device)
             return network
         except Exception as error:  # any model may object to any of this, and must still run
             log.info("A faster copy was skipped: %s", error)
@@ -106,14 +113,19 @@ def _build(model: Model, diagnosis: Diagnosis, engine: Engine, compiling: bool) 
         )
         if dtype == torch.float16:
             network.loss_scale = 2.0 ** round(math.log2(SCALED_PEAK / float(size(true, "linf").max())))
-        network.noise = max(0.0, 1 - float(dot(unit(slope(network)), unit(true))[0]) ** 2)
+        network.noise = max(0.0, 1 - float(dot(unit(slope(network, halving)), unit(true))[0]) ** 2)
         if network.noise > MOST_NOISE:
             raise ArithmeticError(f"its {network.precision} gradient differs from the model's")
         return network
 
-    dtype = half_precision(plain, diagnosis)
-    fast = (dtype and checked(lambda: half(dtype))) or exact
-    if compiling and fast.recordable:
+    dtype, depthwise = half_precision(plain, diagnosis), probe.is_cuda and diagnosis.depthwise
+    halving = Engine(engine.sizes[:1]) if depthwise else engine
+    fast = (
+        dtype and (work >= DEPTHWISE_FROM or not depthwise) and checked(lambda: half(dtype), halving)
+    ) or exact
+    if depthwise and fast is not exact:
+        fast = _for_full_batches(fast, fast.logits, exact.logits, engine.slots)
+    if probe.is_cuda and work >= COMPILE_FROM and fast.recordable:
         fast = _compiled(fast, probe[:1].expand(engine.slots, -1, -1, -1).contiguous()) or fast
     return Copies(fast, exact), plain is not model
 
@@ -139,7 +151,7 @@ def _autocast(model: Logits, dtype: torch.dtype) -> Logits:
 
 
 def _compiled(network: Network, batch: Tensor) -> Network | None:
-    """Compiled for full batches alone, since each further shape would compile again."""
+    """For full batches alone, since each further shape would compile again."""
     eager, slots = network.logits, len(batch)
     try:
         compiled = torch.compile(eager, dynamic=False)
@@ -150,8 +162,8 @@ def _compiled(network: Network, batch: Tensor) -> Network | None:
     except Exception as error:  # no compiler, no memory, a model that cannot be traced
         log.info("Compilation was skipped: %s", error)
         return None
+    return _for_full_batches(network, compiled, eager, slots)
 
-    def either(images: Tensor) -> Tensor:
-        return (compiled if len(images) == slots and images.requires_grad else eager)(images)
 
-    return Network(either, network.recordable, network.precision, network.loss_scale, network.noise)
+def _for_full_batches(network: Network, full: Logits, other: Logits, slots: int) -> Network:
+    return replace(network, logits=lambda images: (full if len(images) == slots else other)(images), lanes={})

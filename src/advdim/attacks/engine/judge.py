@@ -88,7 +88,7 @@ class Landing:
         point = constraints.point(x, delta)
         margin = self.judge.margin(model, point, s.problem)
         fooled = margin < 0
-        s.found.keep(point, size(point - x, constraints.norm), fooled & constraints.holds(x, point))
+        s.keep(point, size(point - x, constraints.norm), fooled & constraints.holds(x, point))
         s.near, s.near_margin = s.near.where(fooled, s.factor), s.near_margin.where(fooled, margin)
         s.far, s.far_margin = s.factor.where(fooled, s.far), margin.where(fooled, s.far_margin)
 

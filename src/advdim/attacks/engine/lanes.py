@@ -1,6 +1,7 @@
 """A step at one batch size: its fixed buffers and, on a GPU, its recorded CUDA graph."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -60,7 +61,11 @@ class Lane:
     graph: Any = None
     warm: bool = False
 
-    def step(self) -> None:
+    def step(self) -> Tensor:
+        """Which slots are done, on the host.
+
+        A recorded step answers for the step before, so that the host refills those slots while this one runs.
+        """
         if self.warm and self.pool and not self.graph:
             try:
                 self.graph = record(self._in_place, self.pool, self.state.done.device)
@@ -69,16 +74,22 @@ class Lane:
                     raise
                 logging.getLogger(__name__).info("Running without a CUDA graph: %s", error)
                 self.pool = None
-        if self.graph:
-            self.graph.replay()
-        else:  # the first step plans its kernels, which a recording cannot do
+        if not self.graph:  # the first step plans its kernels, which a recording cannot do
             self._in_place()
             self.warm = True
+            return self.state.done.cpu()
+        done, arrived = (
+            self.state.done.to("cpu", non_blocking=True, copy=True),
+            marker(self.state.done.device),
+        )
+        self.graph.replay()
+        arrived()
+        return done
 
     def _in_place(self) -> None:
         state, buffers = self.state.map(lambda values: values), list(self.state.tensors())
         self.update(state)
-        state.found.steps = state.found.steps + 1
+        state.found.steps, state.done = state.found.steps + ~self.state.done, state.done | self.state.done
         held = set(map(id, buffers))
         changed = [(a, b) for a, b in zip(buffers, state.tensors(), strict=True) if a is not b]
         for buffer, values in [(a, b.clone() if id(b) in held else b) for a, b in changed]:
@@ -94,6 +105,15 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
         torch.nn.functional.linear(x, x, x[0]).sum().backward()
     stream.synchronize()
     return stream
+
+
+def marker(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work that is queued on `device` now."""
+    return (
+        torch.cuda.current_stream(device).record_event().synchronize
+        if device.type == "cuda"
+        else lambda: None
+    )
 
 
 def record(work: Callable[[], None], pool: Any, device: torch.device) -> Any:
@@ -114,7 +134,8 @@ def never_waits(work: Callable[[], object], device: torch.device) -> bool:
         return False
     mode = torch.cuda.get_sync_debug_mode()
     try:
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         work()
     except RuntimeError:
         return False

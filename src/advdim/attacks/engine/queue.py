@@ -18,7 +18,7 @@ T = TypeVar("T")
 BUFFERS = 16  # image-sized tensors that a slot needs besides the model's activations
 CPU_BYTES, CPU_SLOTS = 320 * 2**20, (4, 256)  # a larger batch only loses the caches
 CPU_LEAST_BYTES = 2**32  # the fewest slots above must still fit into this
-GPU_BYTES, GPU_SHARE = 6 * 2**30, 0.15  # a step this large hides its launches; the most of the card to take
+GPU_BYTES, GPU_SHARE = 16 * 2**30, 0.15  # a step this large hides its launches; the most of the card to take
 GPU_SLOTS = (16, 2048)  # under 16, a step is no faster
 REFILLS, SMALL_JOB = 4, 128  # a job fills its slots this often, so that few idle; a smaller one runs at once
 
@@ -99,7 +99,7 @@ class Engine:
         waiting = torch.ones(count, dtype=torch.bool)
 
         def there(indices: Tensor) -> Tensor:
-            return indices.to(like.device, non_blocking=True)
+            return (indices.pin_memory() if like.is_cuda else indices).to(like.device, non_blocking=True)
 
         def drain() -> None:
             queue = waiting.nonzero()[:, 0]
@@ -112,9 +112,8 @@ class Engine:
                 if self.size_for(busy) < len(rows):
                     kept = (rows < 0).argsort(stable=True)[: self.size_for(busy)]
                     lane, rows = network.lane(rule, constraints, lane.state.take(there(kept))), rows[kept]
-                lane.step()
                 self.counts.update({"steps": 1, "slot-steps": len(rows), "row-steps": busy})
-                free = (lane.state.done.cpu() & (rows >= 0)).nonzero()[:, 0]
+                free = (lane.step() & (rows >= 0)).nonzero()[:, 0]
                 if not len(free):
                     continue
                 found.put(there(rows[free]), lane.state.found.take(there(free)))

@@ -24,11 +24,6 @@ class Found(Record):
         zero = x.new_zeros(len(x))
         return cls(x.new_zeros(x.shape), zero + torch.inf, zero, zero > 0)
 
-    def keep(self, delta: Tensor, distance: Tensor, fooled: Tensor) -> None:
-        better = fooled & (distance < self.distance)
-        torch.where(per_image(better, delta), delta, self.best, out=self.best)
-        self.distance = distance.where(better, self.distance)
-
 
 @dataclass
 class State(Record):
@@ -44,9 +39,16 @@ class State(Record):
             problem, Found.nothing(problem.x), torch.zeros_like(problem.label, dtype=torch.bool), **own
         )
 
+    def keep(self, delta: Tensor, distance: Tensor, fooled: Tensor) -> None:
+        found, better = self.found, fooled & (distance < self.found.distance) & ~self.done
+        torch.where(per_image(better, delta), delta, found.best, out=found.best)
+        found.distance = distance.where(better, found.distance)
+
 
 class Rule(Protocol):
     """Hashable, and equal to another only if their steps are the same: it names a recorded graph."""
 
     def update(self, model: Logits, constraints: Constraints, state: Any) -> None:
-        """Take one step in `state`, with no wait for the host. Idle slots step too, and must not raise."""
+        """Take one step in `state`, with no wait for the host. Slots that are done may step on, and must then
+        neither raise nor change what they found.
+        """
