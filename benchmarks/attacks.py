@@ -25,6 +25,7 @@ IMAGENET, TRASHNET, ROBUST = "imagenet-sample", "trashnet", "robust-resnet18"
 MOBILENET, RESNET18 = "timm:mobilenetv3_small_100.lamb_in1k", "timm:resnet18.a1_in1k"
 SEED = 23  # the search was tuned with others
 STEPS = 100
+CPU_PEERS, GPU_VALUES = 100, 5 * 10**7  # a peer's images; on a GPU, their values
 
 
 class Case(NamedTuple):
@@ -90,7 +91,9 @@ def run(case: Case, options: argparse.Namespace) -> pd.DataFrame:
     work = Workload.load(
         files.get(case.model, case.model), options.data / case.images, case.px, options.count, **about
     )
-    some = work.first(options.peer_count)
+    some = work.first(
+        options.peer_count or (CPU_PEERS if work.images.is_cpu else GPU_VALUES // work.images[0].numel())
+    )
     for peer in rivals_of(case, work.classes, 2, False).values():
         some.theirs(peer, case.norm)
     results = {"advdim": work.ours(norm=case.norm, quantize=case.quantize)}
@@ -113,7 +116,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("networks", type=Path, nargs="+")
     parser.add_argument("--count", type=int, default=200 if on_cpu else 2000)
-    parser.add_argument("--peer-count", type=int, default=100 if on_cpu else 500)
+    parser.add_argument("--peer-count", type=int, help="by default 100, and on a GPU enough to fill it")
     parser.add_argument("--only", default="", help="the workloads whose title matches this pattern")
     parser.add_argument(
         "--efforts", nargs="*", default=[], choices=["quick", "thorough"], help="besides the default"

@@ -43,7 +43,10 @@ def test_local_weights(tmp_path):
         torchvision.models.resnet18(num_classes=3).eval(),
     )
     save_file(ours.state_dict(), tmp_path / "a.safetensors")
-    torch.save({"epoch": 3, "state_dict": nn.DataParallel(theirs).state_dict()}, tmp_path / "b.pth")
+    torch.save(
+        {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in theirs.state_dict().items()}},
+        tmp_path / "b.pth",
+    )
     for name, file, network in (
         ("timm:resnet10t", "a.safetensors", ours),
         ("torchvision:resnet18", "b.pth", theirs),

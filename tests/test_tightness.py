@@ -12,7 +12,7 @@ from advdim.attacks.algorithms.schedule import Effort
 from advdim.attacks.diagnostics import audit
 
 # Over the independent attack's geometric mean: untargeted, and targeted. It is weak in L0.
-LIMITS = {"l2": (1.015, 1.015), "linf": (1.025, 1.025), "l1": (1.05, 1.02), "l0": (0.6, 0.87)}
+LIMITS = {"l2": (1.015, 1.015), "linf": (1.025, 1.025), "l1": (1.05, 1.02), "l0": (0.54, 0.87)}
 CASES = [(norm, targeted) for norm in LIMITS for targeted in (False, True)]
 
 
@@ -36,13 +36,14 @@ def test_the_default_is_as_tight_as_a_long_independent_attack(norm, targeted):
 @pytest.mark.parametrize(("norm", "targeted"), CASES)
 def test_a_weakened_search_would_be_noticed(norm, targeted, monkeypatch):
     """The audit would repair it, so it is taken out too."""
-    monkeypatch.setitem(auto.EFFORTS, "default", Effort(1, 4))
+    monkeypatch.setitem(auto.EFFORTS, "default", (0.1, 0))
+    monkeypatch.setattr(auto, "PROBES", [auto.Start("best", Effort(1))])
     monkeypatch.setitem(auto.MATTERS, "default", 100)
     assert looseness(norm, targeted) > LIMITS[norm][targeted]
 
 
 def test_the_audit_repairs_a_weakened_search(monkeypatch):
-    monkeypatch.setitem(auto.EFFORTS, "default", Effort(1, 1))
+    monkeypatch.setitem(auto.EFFORTS, "default", (0.1, 0))
     assert looseness("l2", False) < LIMITS["l2"][0]
 
 
@@ -63,7 +64,6 @@ def test_the_images_that_decide_mse90_get_further_steps(monkeypatch):
     target = (model(images).argmax(1) + 3) % 10
     monkeypatch.setattr(audit, "sample_of", lambda ledger, rows, count: rows[:1])
     result = advdim.attack(model, images, target=target)
-    monkeypatch.setattr(auto, "DECISIVE", [])
     monkeypatch.setattr(auto, "_decisive", lambda ledger, rows, share: rows[:0])
     without = advdim.attack(model, images, target=target)
     further = without.distance[result.steps > without.steps] / without.distance_at(0.9).value

@@ -34,7 +34,7 @@ CHUNK_SHARE = 1 / 40  # of a card: the remedies hold a dozen tensors of this siz
 def chunk_size(dimension: int, device: torch.device) -> int:
     """Attacks held on the device at once, so that working memory does not grow with their number."""
     on_gpu = device.type == "cuda"
-    room = CHUNK_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else CPU_CHUNK
+    room = CHUNK_SHARE * devices.total_memory(device) if on_gpu else CPU_CHUNK
     return max(1, int(room) // (4 * dimension))
 
 

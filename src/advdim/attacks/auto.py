@@ -8,15 +8,22 @@ from torch import Tensor
 from advdim.attacks.algorithms.hopskipjump import HopSkipJump
 from advdim.attacks.algorithms.restarts import Restarts, Start
 from advdim.attacks.algorithms.schedule import Effort
-from advdim.attacks.algorithms.search import Search, geometry_for
+from advdim.attacks.algorithms.search import Search
 from advdim.attacks.algorithms.square import Square
 from advdim.attacks.diagnostics import audit
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.findings import Verdict
 
-EFFORTS = {"quick": Effort(1.5, 9), "default": Effort(4, 40, 2), "thorough": Effort(30, 220, 6)}
+DEFAULTS = {  # each is about the shortest that is as tight as the best 100-step peer
+    "l2": Effort(4, 40, rivals=2),
+    "grid": Effort(3, 28, rivals=2),
+    "linf": Effort(14, 20, rivals=2),
+    "l1": Effort(28, rivals=2),
+    "l0": Effort(22),
+}
+EFFORTS = {"quick": (0.27, 0), "default": (1, 1), "thorough": (6, 3)}  # factors on the steps and the rivals
 LINEAR = Effort(40, 1500, 100)  # a linear model's passes are cheap, and its optimum is within reach
-LINEAR_TIES = 180  # its curved steps in a geometry that cannot tell a straight way, and always takes them all
+LINEAR_TIES = 220  # its steps in the geometries that cannot tell a tie between rivals from a straight way
 RANDOM_STEPS = 60  # further ones, which average a random model's draws out
 GRID_BEGIN = 0.75  # a float example has found the class and the direction, so the grid needs the last steps
 
@@ -32,7 +39,7 @@ POLISH = [Start("best", LONG)]
 # The gain on the sample that would change the answer. Ordinary networks show 0 to 1.5%.
 MATTERS = {"quick": 0.15, "default": 0.025, "thorough": 0.02}
 
-DECISIVE = [Start("best", Effort(20, 60, 2))]
+DECISIVE = [Start("best", Effort(30, rivals=1, decay=0.15, blur=3.0))]
 QUANTILE, BELOW, ABOVE = 0.9, 0.98, 1.1  # MSE90's, and how far from it an image may still come to decide it
 FREE_QUERIES = (2500, 10_000)  # of Square, and then of HopSkipJump, where no gradient helps
 
@@ -68,17 +75,18 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
         guided = guide.held(rows)
         search(guided, [Start("best", effort._replace(rivals=0, begin=GRID_BEGIN))], guide.delta(guided))
     doubtful = search(ledger.missing(rows), [Start("clean", effort)])
-    search(
-        torch.cat([doubtful, ledger.missing(rows)]), [Start("best", _effort(ledger, "default", again=True))]
-    )
+    search(torch.cat([doubtful, ledger.missing(rows)]), [Start("best", _effort(ledger, "default"))])
 
-    # 2. Where that failed, try everything. A small subspace often holds no example, so it gets one restart.
+    # 2. Where that failed, try everything. A small subspace may hold no example, so the short starts go first.
     if len(failed := ledger.missing(rows)):
         ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
-        search(failed, [Start("noise", effort._replace(decay=0.6))]) if inside else remedy(failed)
-    _gradient_free(
-        ledger, rows if "misleading" in diagnosis.findings else rows[:0] if inside else ledger.missing(rows)
-    )
+        search(failed if inside else failed[:0], PROBES)
+        if not inside or len(ledger.held(failed)):
+            remedy(failed)
+    if "misleading" in diagnosis.findings:
+        _gradient_free(ledger, rows)
+    elif not inside:
+        _gradient_free(ledger, ledger.missing(rows))
 
     # 3. Audit a sample from other starts. While that would change the answer, every image gets the remedies.
     held = ledger.held(rows)
@@ -102,17 +110,21 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
         search(_decisive(ledger, rows, job.share), DECISIVE)
 
 
-def _effort(ledger: Ledger, name: str, *, again: bool = False) -> Effort:
-    diagnosis, geometry = ledger.ready.diagnosis, geometry_for(ledger.constraints)
+def _effort(ledger: Ledger, name: str) -> Effort:
+    diagnosis, constraints = ledger.ready.diagnosis, ledger.constraints
+    kind = (
+        "l2"
+        if constraints.coupled
+        else "grid"
+        if constraints.norm == "l2" and constraints.discrete
+        else constraints.norm
+    )
     if diagnosis.affine:
-        straight = ledger.constraints.coupled or (
-            ledger.constraints.norm == "l2" and not ledger.constraints.discrete
-        )
-        return LINEAR if straight else LINEAR._replace(curved_steps=LINEAR_TIES)
-    effort, more = EFFORTS[name], RANDOM_STEPS * ("random" in diagnosis.findings)
-    patience = max(geometry.patience, again)
-    rivals = effort.rivals if geometry.forecasts else effort.rivals // 4
-    return Effort(patience * effort.steps + more, patience * effort.curved_steps, rivals)
+        return LINEAR if kind == "l2" else LINEAR._replace(steps=LINEAR_TIES, curved_steps=0)
+    (steps, curved, rivals, *_), (longer, wider) = DEFAULTS[kind], EFFORTS[name]
+    return Effort(
+        longer * steps + RANDOM_STEPS * ("random" in diagnosis.findings), longer * curved, wider * rivals
+    )
 
 
 def _decisive(ledger: Ledger, rows: Tensor, share: float) -> Tensor:

@@ -30,7 +30,6 @@ class Coupled(Geometry):
     """
 
     iterations: int = 24
-    forecasts: ClassVar[bool] = True
 
     def start(self, x: Tensor) -> Iterate:
         return Dual(torch.zeros_like(x), torch.zeros_like(x), *self.constraints.room(x), torch.zeros_like(x))

@@ -62,9 +62,7 @@ class Move(NamedTuple):
 @dataclass(frozen=True)
 class Geometry:
     constraints: Constraints
-    patience: ClassVar[float] = 1.0  # steps needed, relative to L2
     overshoot: ClassVar[float] = 1.0  # how far to aim past the boundary early on, relative to L2
-    forecasts: ClassVar[bool] = False  # whether one gradient tells if another class may be nearer
 
     def start(self, x: Tensor) -> Iterate:
         return Iterate(torch.zeros_like(x), torch.zeros_like(x), *self.constraints.room(x))
@@ -107,8 +105,6 @@ def squared_sine(inner: Tensor, lengths: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Euclidean(Geometry):
-    forecasts: ClassVar[bool] = True
-
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
         free = movable(at, move.gradient)
         loose, scratch = at.delta * free, move.gradient * free
@@ -131,9 +127,7 @@ class Euclidean(Geometry):
 class Maximum(Geometry):
     """L-infinity: turn a pattern in [-1,1] toward the gradient's signs, and solve for its amplitude."""
 
-    patience: ClassVar[float] = 0.8
     overshoot: ClassVar[float] = 0.0
-    forecasts: ClassVar[bool] = True
 
     def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         return Iterate(delta, scaled(delta, over(1, size(delta, "linf"))), *self.constraints.room(x))
@@ -167,9 +161,6 @@ class Grid(Geometry):
     The perturbation stays continuous and is rounded when shown: for a linear model, a rounded multiple of
     the gradient is the optimum.
     """
-
-    patience: ClassVar[float] = 0.7
-    forecasts: ClassVar[bool] = True
 
     @property
     def quantum(self) -> float:

@@ -24,7 +24,7 @@ L1_FIRST = 10.0  # the largest first budget
 L1_HALVINGS = 14  # place the threshold to a sixtieth of a level
 L0_STEP, L0_LEAST_STEP = 0.5, 0.04
 L0_FADING = 0.75  # of the score of a value that is not in use
-# Values in use lose score too, or none could be displaced: this much for each unit of decay past a gentle one.
+# Values in use lose score too, or none could be displaced: this much for each unit of decay past 0.15.
 L0_WEAR, L0_GENTLE = 2.0, 0.15
 L0_TRUST = 3.0  # relative to L2, since the count starts from 1
 L0_HEADROOM = 1.5  # scores may pass the box by this factor, so that they rank the values which have hit it
@@ -49,7 +49,6 @@ def _peaks(scores: Tensor) -> Tensor:
 class Manhattan(Geometry):
     """L1: a gradient step, then the soft threshold that meets a budget."""
 
-    patience: ClassVar[float] = 0.7
     overshoot: ClassVar[float] = 0.0
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
@@ -88,7 +87,6 @@ class Manhattan(Geometry):
 class Sparse(Geometry):
     """L0: gradient steps add up to a score for each value, and only the highest are applied."""
 
-    patience: ClassVar[float] = 0.5
     overshoot: ClassVar[float] = 0.0
 
     def resume(self, x: Tensor, delta: Tensor) -> Iterate:

@@ -31,7 +31,7 @@ def audit(ledger: Ledger, rows: Tensor, probe: Search, remedy: Search, matters: 
     gains, images = [gain_of(ledger, before, sample)], len(sample)
     while gains[-1] > matters and len(gains) <= MOST_ROUNDS:
         remedy(rows)
-        sample, before = sample_of(ledger, rows, images), ledger.distance.clone()
+        sample, before = sample_of(ledger, rows, 2 * count), ledger.distance.clone()
         remedy(sample)
         gains.append(gain_of(ledger, before, sample))
     return Verdict(images=images, gains=gains, rounds=len(gains) - 1, settled=gains[-1] <= matters)

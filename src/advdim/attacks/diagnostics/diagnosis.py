@@ -84,11 +84,11 @@ def diagnose(model: Model, photo: Tensor, engine_for: Callable[[int], Engine]) -
             return torch.zeros_like(probe)
 
     gradient, random = slope(reference), "random" in findings
-    surrogate, finding = None, None
+    surrogate, finding, stairs = None, None, _stairs(model, noise) if trace.rounding else None
     if trace.blocked and slope(through := interception.straight_through(reference)).any():
         surrogate, finding = through, None if gradient.any() else "blocked"
     elif not gradient.any():
-        surrogate = next((s for s in _bypasses(reference, probe) if slope(s).any()), None)
+        surrogate = next((s for s in _bypasses(reference, probe, stairs) if slope(s).any()), None)
         finding = "bypassed" if surrogate else "no_gradient"
     elif not random and apart(engine.map(lambda x: linearize(reference, x)[0], probe), logits)[0] > DIFFERENT:
         surrogate, finding = _on_own_outputs(reference), "twin"
@@ -99,7 +99,6 @@ def diagnose(model: Model, photo: Tensor, engine_for: Callable[[int], Engine]) -
             surrogate, finding = (
                 (differences.estimated(reference, engine), finding) if small else (None, "misleading")
             )
-    stairs = _stairs(model, noise) if trace.rounding else None
     if finding in ("blocked", "bypassed") and not stairs:
         stairs = _eight_bit(one_by_one, probe)
     if trace.rounding and trace.rounding[0] == "threshold" and gradient.any():
@@ -148,9 +147,9 @@ def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:
             raise InputError(f"The model fails on an image of shape {shape}: {first_line(error)}") from error
 
 
-def _bypasses(model: Logits, probe: Tensor) -> list[Logits]:
+def _bypasses(model: Logits, probe: Tensor, stairs: Stairs | None) -> list[Logits]:
     try:
-        return [interception.reattached(model), interception.bypassed(model, probe)]
+        return [interception.reattached(model), interception.bypassed(model, probe, stairs)]
     except (RuntimeError, ValueError):
         return [interception.reattached(model)]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from advdim.attacks.constraints.stairs import Stairs
 from advdim.models.contract import Logits, Model, scores_of
 
 SQUASHES = {"softmax", "log_softmax", "sigmoid"}
@@ -102,7 +103,7 @@ def _under(hook: Hook, model: Logits) -> Logits:
     return logits
 
 
-def bypassed(model: Logits, like: Tensor) -> Logits:
+def bypassed(model: Logits, like: Tensor, stairs: Stairs | None) -> Logits:
     """The same outputs, with all that precedes the first layer of weights given a linear gradient.
 
     This reaches past what no gradient crosses: integer casts, NumPy, a codec. The slope for each
@@ -131,6 +132,8 @@ def bypassed(model: Logits, like: Tensor) -> Logits:
 
     coarse = torch.rand(8, like.shape[1], 2, 2, device=like.device)
     smooth = torch.nn.functional.interpolate(coarse, like.shape[-2:], mode="bilinear")
+    if stairs:  # on its levels, the slope through a rounding comes out as 1
+        smooth = (smooth * stairs.levels + stairs.offset).floor() / stairs.levels
     slopes = []
 
     def fit(inner: Tensor) -> Tensor:

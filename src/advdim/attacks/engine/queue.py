@@ -103,7 +103,9 @@ class Engine:
 
         def drain() -> None:
             queue = waiting.nonzero()[:, 0]
-            size = self.size_for(len(queue))
+            size = self.size_for(
+                max(1, len(queue) // 2) if 1 not in self.sizes else len(queue)
+            )  # at least half full
             places = torch.arange(size)
             rows = queue[places % len(queue)]
             lane = network.lane(rule, constraints, start(there(rows)))
