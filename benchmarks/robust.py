@@ -132,7 +132,7 @@ def main() -> None:
             print(
                 f"{name} | {norm} | {max(result.distance.median() for result in results):.3g} | "
                 f"{work.theirs(peer, norm)[0].median():.3g} | {max(means) / min(means) - 1:.1%} | "
-                f"{geometric_mean(few) / means[0] - 1:+.1%} | {[result.audit['rounds'] for result in results]}",
+                f"{geometric_mean(few) / means[0] - 1:+.1%} | {[r.audit['rounds'] for r in results]}",
                 flush=True,
             )
 

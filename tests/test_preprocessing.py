@@ -143,3 +143,13 @@ def test_a_damaged_ladder_is_built_again(few_photos, tmp_path):
         path.write_bytes(path.read_bytes()[:100])
         again = built()
         assert np.array_equal(again[0], pixels) and again[1] == collection
+
+
+def test_a_rotated_phone_photo_is_upright_under_the_models_own_recipe(tmp_path):
+    upright = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.save(tmp_path / "a.png")
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "b.png", exif=exif)
+    first, second = advdim.load_images(tmp_path, model=advdim.load_model("timm:test_resnet.r160_in1k")).images
+    assert first.equal(second)

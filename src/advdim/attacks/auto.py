@@ -77,7 +77,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
     doubtful = search(ledger.missing(rows), [Start("clean", effort)])
     search(torch.cat([doubtful, ledger.missing(rows)]), [Start("best", _effort(ledger, "default"))])
 
-    # 2. Where that failed, try everything. A small subspace may hold no example, so the short starts go first.
+    # 2. Where that failed, try everything. A subspace may hold no example, so short starts go first.
     if len(failed := ledger.missing(rows)):
         ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
         search(failed if inside else failed[:0], PROBES)

@@ -31,7 +31,7 @@ class Preprocessing:
 
     def of_file(self, file: Path | bytes) -> np.ndarray:
         if self.transform or self.recipe:
-            return self.of_image(plain(file, upright=getattr(self.recipe, "upright", False)))
+            return self.of_image(plain(file))
         return self.of_image(viewed(file, draft=self.ladder and max(self.size) <= DRAFT_UP_TO))
 
     def of_image(self, image: Image.Image) -> np.ndarray:

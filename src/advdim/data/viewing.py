@@ -36,14 +36,14 @@ def opened(file: Path | bytes) -> Image.Image:
     return image
 
 
-def plain(file: Path | bytes, *, upright: bool) -> Image.Image:
-    """`Image.open(file).convert("RGB")`, as the loaders of torchvision, timm and Hugging Face do."""
-    return as_rgb(_loaded(file, upright=upright, draft=False)[0])
+def plain(file: Path | bytes) -> Image.Image:
+    """`Image.open(file).convert("RGB")`, as torchvision, timm and Hugging Face read it, but upright."""
+    return as_rgb(_loaded(file, draft=False)[0])
 
 
 def viewed(file: Path | bytes, *, draft: bool = False) -> Image.Image:
     """Upright, in sRGB, with transparency over white."""
-    image, profile = _loaded(file, upright=True, draft=draft)
+    image, profile = _loaded(file, draft=draft)
     if image.has_transparency_data and image.mode[0] not in "IF":
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -80,12 +80,12 @@ def _white(image: Image.Image, values: np.ndarray) -> int:
     )
 
 
-def _loaded(file: Path | bytes, *, upright: bool, draft: bool) -> tuple[Image.Image, bytes | None]:
+def _loaded(file: Path | bytes, *, draft: bool) -> tuple[Image.Image, bytes | None]:
     with opened(file) as image:
         if draft:
             image.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
         image.load()
-        turn = _turn(image) if upright else None
+        turn = _turn(image)
     return image if turn is None else image.transpose(turn), image.info.get("icc_profile")
 
 

@@ -8,7 +8,7 @@ the report, and `repr` identifies it.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,7 +89,6 @@ class ProcessorRecipe:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     bgr: bool
-    upright: ClassVar[bool] = True  # datasets and transformers turn a photo as its EXIF says; timm does not
 
     def __call__(self, image: Image.Image, size: Size) -> np.ndarray:
         scaled = {

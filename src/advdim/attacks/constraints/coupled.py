@@ -1,7 +1,6 @@
 """The search's step inside a subspace that clipping would leave: a small quadratic program."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor

@@ -11,6 +11,7 @@ from advdim.attacks.diagnostics.interception import SQUASHES, Intercept, Trace
 from advdim.errors import InputError
 from advdim.models.contract import Logits, Model, as_logits, scores_of
 
+IN_PLAY = 30  # times the two best logits, which may lie near zero by chance
 LEAST_SCALE = 1e-3  # of logits, so that a model which says nothing does not divide by zero
 LEAST_PROBABILITY, LEAST_COMPLEMENT = 1e-37, 2.0**-25  # what float32 can tell from 0, and from 1
 SUM_SLACK = 1e-3  # of probabilities, which may have been computed in half precision
@@ -18,8 +19,10 @@ WILD, WILD_IMAGES = 100.0, 8  # the deviation of images far outside the box
 
 
 def scale_of(logits: Tensor) -> Tensor:
-    """Of the two best classes, (N, 1). Others may be masked by any huge number."""
-    return logits.nan_to_num(0, 0, 0).topk(2).values.abs().amax(1, keepdim=True).clamp_min(LEAST_SCALE)
+    """Of the classes in play, (N, 1). Others may be masked by any huge number."""
+    finite = logits.nan_to_num(0, 0, 0)
+    best = finite.topk(2).values.abs().amax(1, keepdim=True)
+    return (finite.abs() * (finite.abs() <= IN_PLAY * best)).amax(1, keepdim=True).clamp_min(LEAST_SCALE)
 
 
 def apart(logits: Tensor, truth: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from advdim.attacks.rowwise import dot, size, unit
 from advdim.models.contract import Logits, Model
 
 # On logits, as a share of those in play. Most of half precision's error is a bias, which the search removes.
-TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.2}
+TOLERANCE = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.15}
 MOST_NOISE = 0.25  # squared sine of a half-precision gradient's error; past it the search loses its way
 HALVE_FROM = 2**18  # bytes of activations for an image; under that, casting costs more than it saves
 DENSE = 100  # multiplications for each activation, from which bfloat16 pays on a CPU. MobileNets have 40
