@@ -92,8 +92,14 @@ def attacks(run: Path, images: Path, scratch: Path) -> Iterator[Row]:
 def price(work: Workload, *, gradient: bool) -> float:
     """Seconds for one image's pass through the model that the attack uses, in a full batch."""
     attacker = Attacker(work.model, work.images[:1], attacks=len(work.images))
-    model, x = attacker.fast.model, work.images[: attacker.engine.slots]
-    one_pass = (lambda: linearize(model, x)[1](lambda z: z[:, 0])) if gradient else lambda: work.model(x)
+    model, x = attacker.copies.fast, work.images[: attacker.engine.slots]
+
+    def one_pass() -> torch.Tensor:
+        if not gradient:
+            return work.model(x)
+        logits, pullback = linearize(model, x)
+        return pullback(torch.ones_like(logits))
+
     return fastest(one_pass) / len(x)
 
 

@@ -230,3 +230,14 @@ def test_a_model_may_use_cudnn_flags():
             return net(x)
 
     assert_near(advdim.attack(model, images).distance, optimum(net, images), 0.005)
+
+
+def test_a_model_that_gives_nan_away_from_the_images_ends_and_is_not_fooled_by_it():
+    net, images = convnet(), 0.4 + 0.2 * torch.rand(4, 3, 12, 12)
+
+    def model(x):
+        return net(x) + 0 * (0.08 - x.flatten(1).std(1, keepdim=True)).sqrt()
+
+    result = advdim.attack(model, images)
+    scores = model(result.adversarial)
+    assert scores.isfinite().all() and (scores.argmax(1) != result.prediction).equal(result.success)

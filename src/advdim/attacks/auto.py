@@ -1,6 +1,6 @@
 """`method="auto"`, the default strategy. `auto` lists its stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
     )
     effort = _effort(ledger, job.effort)
 
-    def remedy(some: Tensor) -> None:
+    def remedy(some: Tensor, search: Restarts = search) -> None:
         search(some, REMEDIES)
         search(ledger.held(some), POLISH)
 
@@ -82,7 +82,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
         ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
         search(failed if inside else failed[:0], PROBES)
         if not inside or len(ledger.held(failed)):
-            remedy(failed)
+            remedy(failed, replace(search, exact=True))  # half precision may have been the cause
     if "misleading" in diagnosis.findings:
         _gradient_free(ledger, rows)
     elif not inside:
@@ -92,7 +92,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
     held = ledger.held(rows)
     if len(held) and not guide:
         rounds = job.verdict["rounds"] if job.verdict else 0
-        for _ in range(rounds):
+        for _ in range(rounds + ("ranked" in diagnosis.findings)):
             remedy(held)
         if not job.verdict:
             verdict = audit.audit(

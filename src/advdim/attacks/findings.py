@@ -42,7 +42,7 @@ FINDINGS = {
     ),
     "no_room": (
         "The first search found no example inside the subspace, which may hold none.",
-        "Those images got restarts from noise and from other classes, and longer ones if any of those worked.",
+        "Those images got restarts from noise and from other classes, and longer ones if any worked.",
     ),
     "audit": (
         "The audit found smaller examples from other starts.",

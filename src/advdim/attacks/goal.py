@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advdim.attacks.rowwise import Record
+from advdim.attacks.rowwise import Record, per_image
 from advdim.models.contract import Logits
 
 Pullback = Callable[[Tensor], Tensor]  # from weights on the logits to the input gradient of their sum
@@ -62,6 +62,9 @@ def linearize(model: Logits, point: Tensor) -> tuple[Tensor, Pullback]:
         if not logits.requires_grad:
             return torch.zeros_like(point)
         (gradient,) = torch.autograd.grad(logits, point, scale * weights, materialize_grads=True)
-        return torch.div(gradient, scale, out=torch.empty_like(point)).nan_to_num_(0.0, 0.0, 0.0)
+        divisor: Tensor | float = scale
+        if scale != 1:  # what is left of a gradient that overflowed would mislead, so all of it goes
+            divisor = per_image(torch.where(gradient.sum((1, 2, 3)).isfinite(), scale, torch.inf), point)
+        return torch.div(gradient, divisor, out=torch.empty_like(point)).nan_to_num_(0.0, 0.0, 0.0)
 
     return logits.detach(), pullback

@@ -113,7 +113,8 @@ class Search:
         forecast = afresh if self.linear else afresh.where(ended, (afresh + onward) / 2)
         rivals.learn(forecast, radius, s.curvature, s.progress, found.steps)
         rivals.weigh(forecast, found.distance, s.progress, s.age, ended, linear=self.linear)
-        s.done = done | ((slope == 0) & (spread == 0) & ~ended) | (rivals.dropped & (rivals.left <= 0))
+        lost = ((slope == 0) & (spread == 0) & ~ended) | ~margin.isfinite()
+        s.done = done | lost | (rivals.dropped & (rivals.left <= 0))
 
         # Step. A rival's round starts from the clean image, where the next look finds it.
         newton, progress = (s.progress >= 1) & ~ended, s.progress.clamp(max=1) * ~ended

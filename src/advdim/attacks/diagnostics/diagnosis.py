@@ -7,25 +7,24 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.constraints.stairs import Stairs
-from advdim.attacks.diagnostics import differences, interception, outputs
+from advdim.attacks.diagnostics import outputs
 from advdim.attacks.diagnostics.interception import Trace
-from advdim.attacks.diagnostics.outputs import apart, scale_of
+from advdim.attacks.diagnostics.outputs import DIFFERENT, apart, scale_of
+from advdim.attacks.diagnostics.repairs import Gradients, hidden_8_bits, stairs_in
 from advdim.attacks.engine.queue import Engine
-from advdim.attacks.goal import linearize
-from advdim.attacks.rowwise import TOP_LEVEL, dot, size
+from advdim.attacks.rowwise import dot, size
 from advdim.devices import out_of_memory
 from advdim.errors import InputError, first_line
 from advdim.limits import check_classes
 from advdim.models.contract import Logits, Model
 
 NUDGE = 0.01  # of the photo toward noise: off the walls of the box, and off the kinks of flat backgrounds
-RANDOM, DIFFERENT = 1e-4, 1e-3  # changes in the logits: between equal passes, and more than kernels explain
+RANDOM = 1e-4  # a change in the logits between equal passes that no rounding explains
 LOOKS = 8  # a model may be random only now and then
 SEARCH_DRAWS = 8  # over which a random model's gradient is averaged
-MASKED = 1e3  # a logit this many times those in play has lost its digits
+SUM_ERROR = 1.25e-9  # of float32 in a dot product, for each root of its length
 STRAIGHT = 1e-3  # the change in a gradient, up to which the model is linear
 UNSEEN_ACTIVATIONS = 100  # times the image, for a model whose own cannot be counted
-MOST_LEVELS = 2048  # finer stairs are a slope
 
 
 @dataclass(frozen=True)
@@ -71,53 +70,23 @@ def diagnose(model: Model, photo: Tensor, engine_for: Callable[[int], Engine]) -
         findings.append("random" if random else "batch")
         jitter, engine = 0.0, engine if random else Engine((1,))
 
-    # A contrast in which every class has a part, on the scale of a gap between two.
-    weights = torch.arange(logits.shape[1], device=probe.device).cos() * (
-        live := logits[0].abs() < MASKED * scale_of(logits)[0]
-    )
-    weights = torch.nn.functional.normalize((weights - weights.sum() / live.sum().clamp_min(1)) * live, dim=0)
-
-    def slope(candidate: Logits) -> Tensor:
-        try:
-            return engine.map(lambda x: linearize(candidate, x)[1](weights.expand(len(x), -1)), probe)
-        except (RuntimeError, IndexError, TypeError):  # it refuses to give one
-            return torch.zeros_like(probe)
-
-    gradient, random = slope(reference), "random" in findings
-    surrogate, finding, stairs = None, None, _stairs(model, noise) if trace.rounding else None
-    if trace.blocked and slope(through := interception.straight_through(reference)).any():
-        surrogate, finding = through, None if gradient.any() else "blocked"
-    elif not gradient.any():
-        surrogate = next((s for s in _bypasses(reference, probe, stairs) if slope(s).any()), None)
-        finding = "bypassed" if surrogate else "no_gradient"
-    elif not random and apart(engine.map(lambda x: linearize(reference, x)[0], probe), logits)[0] > DIFFERENT:
-        surrogate, finding = _on_own_outputs(reference), "twin"
-    elif not random and (fits := differences.refutation(reference, engine, probe[0], weights, gradient[0])):
-        surrogate, finding = interception.reattached(reference), "wrong_gradient"
-        if not fits(slope(surrogate)[0]):
-            small = photo.numel() <= differences.MOST_VALUES
-            surrogate, finding = (
-                (differences.estimated(reference, engine), finding) if small else (None, "misleading")
-            )
+    gradients = Gradients(reference, engine, probe, logits)
+    gradient, random = gradients.of(reference), "random" in findings
+    stairs = stairs_in(model, noise, smooth=bool(gradient.any())) if trace.rounding else None
+    surrogate, finding = gradients.repaired(gradient, trace, stairs, random=random)
     if finding in ("blocked", "bypassed") and not stairs:
-        stairs = _eight_bit(one_by_one, probe)
-    if trace.rounding and trace.rounding[0] == "threshold" and gradient.any():
-        stairs = None  # it chooses between smooth branches
+        stairs = hidden_8_bits(one_by_one, probe)
     findings += [finding] if finding else []
     findings += ["rounding"] * bool(stairs) + ["ranked"] * trace.ranked
     if random:
         surrogate = _averaged(surrogate or reference)
 
-    slack, gap = STRAIGHT * size(gradient)[0], logits.nan_to_num(0, 0, 0) @ weights
-    affine = set(findings) <= {"probabilities"} and bool(
-        (size(gradient.diff(dim=0)) < slack)
-        & (
-            (dot(gradient[:1], probe.diff(dim=0)) - gap.diff()).abs()
-            < slack + RANDOM * scale_of(logits).max()
-        )
-    )
+    slack, gap = STRAIGHT * size(gradient)[0], logits.nan_to_num(0, 0, 0) @ gradients.contrast
+    turns = size(gradient.diff(dim=0)) >= slack
+    miss = (dot(gradient[:1], probe.diff(dim=0)) - gap.diff()).abs() - RANDOM * scale_of(logits).max()
+    affine = set(findings) <= {"probabilities"} and bool(~turns & (miss < slack))
     if affine:  # a long sum loses digits even where its total is small
-        jitter = max(jitter, 1e-8 * float(size(gradient * probe).max()) * (4 + photo.numel() ** 0.5 / 8))
+        jitter = max(jitter, SUM_ERROR * float(size(gradient * probe).max()) * (32 + photo.numel() ** 0.5))
     return Diagnosis(
         wrap, surrogate, tuple(findings), probe, logits, jitter, affine, stairs, activations, trace.depthwise
     ), engine
@@ -147,49 +116,5 @@ def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:
             raise InputError(f"The model fails on an image of shape {shape}: {first_line(error)}") from error
 
 
-def _bypasses(model: Logits, probe: Tensor, stairs: Stairs | None) -> list[Logits]:
-    try:
-        return [interception.reattached(model), interception.bypassed(model, probe, stairs)]
-    except (RuntimeError, ValueError):
-        return [interception.reattached(model)]
-
-
-def _on_own_outputs(model: Logits) -> Logits:
-    """For a model that computes its gradient on a twin: the real outputs, with that gradient."""
-
-    def logits(images: Tensor) -> Tensor:
-        twin = model(images)
-        with torch.no_grad():
-            real = model(images)
-        return real + (twin - twin.detach())
-
-    return logits
-
-
 def _averaged(model: Logits) -> Logits:
     return lambda images: torch.stack([model(images) for _ in range(SEARCH_DRAWS)]).mean(0)
-
-
-def _stairs(model: Model, noise: Tensor) -> Stairs | None:
-    """The levels of the model's rounding, if what it rounds is a multiple of the image itself."""
-    kind, rounded = Trace(model, noise.clone()).rounding or ("", noise)
-    if kind not in ("round", "floor", "trunc", "threshold"):
-        return None
-    x, seen = noise.flatten().cpu().double(), rounded.flatten().cpu().double()
-    levels = float(((x - x.mean()) * seen).mean() / x.var(correction=0))
-    shift = float(seen.mean() - levels * x.mean())
-    if not 0.5 < levels < MOST_LEVELS or (seen - levels * x - shift).abs().max() > DIFFERENT:
-        return None
-    if kind == "threshold":  # one edge, where what is compared passes zero
-        return Stairs(1.0, round(1 + shift / levels, 5)) if 0 < -shift < levels else None
-    return Stairs(round(levels, 3), round(shift + 0.5 * (kind == "round"), 3))
-
-
-def _eight_bit(model: Logits, probe: Tensor) -> Stairs | None:
-    """A rounding to 8 bits that ran out of our sight: the logits are then the same across a level."""
-    grid = (probe * TOP_LEVEL).round().clamp(1, TOP_LEVEL - 1)
-    for offset in (0.0, 0.5):
-        low, high = (model((grid + within - offset) / TOP_LEVEL) for within in (0.1, 0.9))
-        if low.equal(high):
-            return Stairs(TOP_LEVEL, offset)
-    return None

@@ -11,6 +11,7 @@ from advdim.attacks.diagnostics.interception import SQUASHES, Intercept, Trace
 from advdim.errors import InputError
 from advdim.models.contract import Logits, Model, as_logits, scores_of
 
+DIFFERENT = 1e-3  # a change in the logits that no choice of kernels explains
 IN_PLAY = 30  # times the two best logits, which may lie near zero by chance
 LEAST_SCALE = 1e-3  # of logits, so that a model which says nothing does not divide by zero
 LEAST_PROBABILITY, LEAST_COMPLEMENT = 1e-37, 2.0**-25  # what float32 can tell from 0, and from 1

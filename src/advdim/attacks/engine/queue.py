@@ -114,7 +114,7 @@ class Engine:
                 if self.size_for(busy) < len(rows):
                     kept = (rows < 0).argsort(stable=True)[: self.size_for(busy)]
                     lane, rows = network.lane(rule, constraints, lane.state.take(there(kept))), rows[kept]
-                self.counts.update({"steps": 1, "slot-steps": len(rows), "row-steps": busy})
+                self.counts.update({"steps": 1, "slot-steps": len(rows)})
                 free = (lane.step() & (rows >= 0)).nonzero()[:, 0]
                 if not len(free):
                     continue
@@ -129,4 +129,5 @@ class Engine:
         if count:
             with torch.no_grad(), bar("Attacking", count) as advance:
                 self.retrying(drain)
+            self.counts["needed"] += int(found.steps.sum())
         return found

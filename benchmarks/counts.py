@@ -1,0 +1,63 @@
+"""What makes a job slow on a GPU, counted on a CPU under a GPU's settings.
+
+    python benchmarks/counts.py MODEL IMAGES RESOLUTION [COUNT]
+
+Batch sizes are those for a card of 80 GiB, steps answer late as recorded ones do, and float16 is imitated by
+rounding each layer's output.
+"""
+
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch import nn
+from workloads import Workload
+
+from advdim import devices
+from advdim.attacks import attacker
+from advdim.attacks.auto import Job
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine import copies, folding, lanes, queue
+
+GPU = torch.device("cuda")
+
+
+def rounding(model: nn.Module, image: torch.Tensor, dtype: torch.dtype) -> nn.Module:
+    model = folding.folded(model, image)
+    *body, _ = [layer for layer in model.modules() if isinstance(layer, folding.WEIGHTED)]
+    for layer in body:
+        layer.to(dtype).float().register_forward_hook(lambda _, inputs, output: output.to(dtype).float())
+    return model
+
+
+def main(name: str, source: str, px: str, count: str = "2000") -> None:
+    work, shapes = Workload.load(name, source, int(px), int(count)), set()
+    work.model.register_forward_pre_hook(lambda _, inputs: shapes.add(len(inputs[0])))
+    with (
+        mock.patch.object(devices, "total_memory", lambda device: 80 * 2**30),
+        mock.patch.object(attacker, "slots_for", lambda device, *job: queue.slots_for(GPU, *job)),
+        mock.patch.object(attacker, "batch_sizes", lambda device, slots: queue.batch_sizes(GPU, slots)),
+        mock.patch.multiple(copies, never_waits=lambda *_: True, half_precision=lambda *_: torch.float16),
+        mock.patch.object(copies, "_autocast", lambda model, dtype: model),
+        mock.patch.object(folding, "halved", rounding),
+        mock.patch.object(lanes.Network, "pool", "pool"),
+        mock.patch.object(lanes, "record", lambda work, *_: SimpleNamespace(replay=work)),
+    ):
+        ready, x, labels = (
+            attacker.Attacker(work.model, work.images, attacks=int(count)),
+            work.images,
+            work.labels,
+        )
+        ledger = ready.run(
+            x, labels, labels < 0, logits=ready.logits(x), method="auto", constraints=Constraints(), job=Job()
+        )
+    counts = ready.engine.counts
+    print(f"Slot-steps run over those needed: {counts['slot-steps'] / counts['needed']:.2f}")
+    print(f"Batch shapes: {sorted(shapes)}")
+    print(f"Images with a float32 gradient: at most {counts['float32 searches'] / len(x):.1%}")
+    print(f"Steps one after another: {counts['steps']}, for {ledger.steps.mean():.1f} an image")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
