@@ -158,7 +158,7 @@ class Awkward(torch.nn.Module):
 
 @pytest.fixture
 def halved(monkeypatch):
-    monkeypatch.setattr(copies, "half_precision", lambda model, diagnosis: torch.bfloat16)
+    monkeypatch.setattr(copies, "half_precision", lambda model, diagnosis: torch.float16)
 
 
 def test_a_model_that_cannot_be_copied_or_halved_still_runs(halved):
@@ -172,7 +172,7 @@ def test_a_search_in_half_precision_lands_by_forward_passes(request):
     expected = advdim.attack(model, images).distance
     thorough = advdim.attack(model, images[:4], effort="thorough").distance
     request.getfixturevalue("halved")
-    assert Attacker(model, images, attacks=8).copies.fast.precision == "bfloat16"
+    assert Attacker(model, images, attacks=8).copies.fast.precision == "float16"
     watched = copy.deepcopy(model)
     watched[0].register_forward_hook(lambda _, x, y: gradients.extend([y.dtype] * len(y) * y.requires_grad))
     result = advdim.attack(watched, images)
@@ -180,9 +180,17 @@ def test_a_search_in_half_precision_lands_by_forward_passes(request):
     assert ratio(result.distance, expected) < 1.02 and gradients.count(torch.float32) < 0.1 * len(gradients)
     assert advdim.attack(model, images[:4], effort="thorough").distance.equal(thorough)
 
-    # Next to the boundary, the error of bfloat16 is larger than the margin.
+    # Next to the boundary, the error of float16 is larger than the margin.
     near = torch.lerp(result.adversarial, images, 0.02)
     assert (advdim.attack(model, near).distance < 0.025 * result.distance).all()
+
+
+def test_a_search_in_bfloat16_finishes_in_float32(monkeypatch):
+    model, images = network(), digits()[0][:60]
+    expected = advdim.attack(model, images).distance
+    monkeypatch.setattr(copies, "half_precision", lambda model, diagnosis: torch.bfloat16)
+    assert Attacker(model, images, attacks=8).copies.fast.precision == "bfloat16"
+    assert ratio(advdim.attack(model, images).distance, expected) < 1.005
 
 
 def test_loss_scaling_saves_a_gradient_that_float16_would_lose(monkeypatch):

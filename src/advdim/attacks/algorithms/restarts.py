@@ -10,13 +10,15 @@ from torch import Tensor
 from advdim.attacks.algorithms import starts
 from advdim.attacks.algorithms.schedule import Effort, Plan
 from advdim.attacks.algorithms.search import Search, Searching
+from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.goal import Problem
 
 # How much longer a ray is tried first, since the copy's rounding flattered the point that the search kept.
 ALLOWANCE = {"float32": 0.0, "float16": 0.004, "bfloat16": 0.008}
 MISLED = 0.05  # a landing that moves an example by more shows that half precision misled the search
-FINISH = Effort(5, 30, begin=0.7)  # in float32, from where such a search ended
+FINISH = Effort(5, 30, begin=0.75)  # in float32, from where such a search ended
+COARSE = ("bfloat16", Constraints())  # in plain L2 it costs 4% in distance, so all its searches finish so
 
 
 ORIGINS: dict[str, Callable[[Ledger, Tensor], Tensor]] = {
@@ -60,12 +62,12 @@ class Restarts:
         ledger.steps.index_add_(0, queue, found.steps)
         ledger.engine.counts[f"{network.precision} searches"] += len(queue)
         allowance = ALLOWANCE[network.precision]
-        landing = (
-            {"first": 1 + allowance, "tolerance": 3 * allowance, "nudge": allowance} if allowance else {}
-        )
-        landed = ledger.offer(queue, found.best, found.distance, **landing)
-
-        misled = (landed / found.distance).log().abs() > MISLED
-        if misled.any() and allowance:
-            replace(self, exact=True)(queue[misled], [Start("best", FINISH)], found.best[misled])
-        return queue[found.doubtful & ~landed.isnan()]
+        if (network.precision, ledger.constraints) == COARSE:
+            tried = again = found.distance < (1 + MISLED) * ledger.distance[queue]
+        else:
+            landing = {"first": 1 + allowance, "tolerance": 3 * allowance, "nudge": allowance}
+            landed = ledger.offer(queue, found.best, found.distance, **(landing if allowance else {}))
+            tried, again = ~landed.isnan(), (landed / found.distance).log().abs() > MISLED
+        if allowance:
+            replace(self, exact=True)(queue[again], [Start("best", FINISH)], found.best[again])
+        return queue[found.doubtful & tried]

@@ -16,7 +16,7 @@ from advdim.attacks.rowwise import Record
 HEAT, LINEAR_HEAT, WARMTH, MOST_WARMTH = (0.048, 0.3), (0.048, 0.12), (0.2, 0.5), 0.3
 SHORT_FIRST = (0.4, 0.6)  # of the linear step: the way to a rival of a curved model, or to a target, bends
 CURVED = 0.1  # the curvature from which a model counts as such
-STRIDE = (1.0, 1.5)  # the way to a target is long, and so are its steps
+STRIDE, PATIENCE = (1.0, 1.5), (1.0, 1.2)  # the way to a target is long: longer steps, and more of them
 # Aiming past the boundary at first wakes units that a smaller change leaves asleep, and leads to better
 # optima on robust networks. For each unit of curvature, and at most, as shares of the clean margin.
 OVERSHOOT, MOST_OVERSHOOT, OVERSHOOT_BY_GOAL = 1.5, 0.35, (1.0, 0.5)

@@ -141,7 +141,9 @@ class Search:
         s.curvature = s.curvature.where(
             fresh | ended, curvature.where(found.steps == 1, (s.curvature + curvature) / 2)
         )
-        length = s.plan.steps + s.plan.curved_steps * s.curvature
+        length = s.plan.steps + s.plan.curved_steps * s.curvature * schedule.by_goal(
+            schedule.PATIENCE, targeted
+        )
         if not self.linear:  # Newton steps cannot make up much, so the round waits for a straggler
             waiting = found.distance.isinf() & (found.steps < LONGEST_WAIT * length) & (blur == 0)
             length = length * (1 + WAIT * waiting * (margin / clean).clamp(0, 1) * progress**2)
