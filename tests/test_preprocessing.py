@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -36,7 +36,12 @@ def awkward(tmp_path_factory):
 
 
 def theirs(root, transform):
-    return torch.stack([image for image, _ in ImageFolder(root, transform)])
+    """But upright, as a rotated phone photo must be read."""
+
+    def upright(path):
+        return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+
+    return torch.stack([image for image, _ in ImageFolder(root, transform, loader=upright)])
 
 
 def test_a_timm_model_gets_timms_pixels(awkward, tmp_path):

@@ -28,7 +28,7 @@ from advdim.models.contract import Model, device_of
 
 STEP_GRID = (0.003, 0.01, 0.03, 0.1)  # the paper's step, and its neighbors
 CPU_CHUNK = 2**27  # bytes of images
-CHUNK_SHARE = 1 / 40  # of a card: the remedies hold a dozen tensors of this size
+CHUNK_SHARE = 1 / 40  # of a card: the remedies hold up to 30 tensors of this size
 
 
 def chunk_size(dimension: int, device: torch.device) -> int:

@@ -36,6 +36,7 @@ REMEDIES = [
     Start("other class", Effort(50)),
 ]
 POLISH = [Start("best", LONG)]
+L0_REPEATS = 3  # one value more is a third of a small count, so luck weighs more there
 # The gain on the sample that would change the answer. Ordinary networks show 0 to 1.5%.
 MATTERS = {"quick": 0.15, "default": 0.025, "thorough": 0.02}
 
@@ -66,7 +67,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
     effort = _effort(ledger, job.effort)
 
     def remedy(some: Tensor, search: Restarts = search) -> None:
-        search(some, REMEDIES)
+        search(some, REMEDIES * (L0_REPEATS if ledger.constraints.norm == "l0" else 1))
         search(ledger.held(some), POLISH)
 
     # 1. Search each image. The largest margins take the most steps, so they start first.
