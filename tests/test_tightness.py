@@ -59,7 +59,7 @@ def test_8_bit_examples_lose_little_where_changes_span_many_levels(targeted):
     assert looseness("l2", targeted, quantize=True) < 1.04
 
 
-def test_the_images_that_decide_mse90_get_further_steps(monkeypatch):
+def test_the_images_that_decide_a_quantile_get_further_steps(monkeypatch):
     model, images = network(), digits()[0][:100]
     target = (model(images).argmax(1) + 3) % 10
     monkeypatch.setattr(audit, "sample_of", lambda ledger, rows, count: rows[:1])
@@ -67,7 +67,10 @@ def test_the_images_that_decide_mse90_get_further_steps(monkeypatch):
     monkeypatch.setattr(auto, "_decisive", lambda ledger, rows, share: rows[:0])
     without = advdim.attack(model, images, target=target)
     further = without.distance[result.steps > without.steps] / without.distance_at(0.9).value
-    assert 0 < len(further) < 20 and ((further > 0.95) & (further < 1.15)).all()
+    middle = without.distance_at(0.5).value / without.distance_at(0.9).value
+    near = ((further > 0.95) & (further < 1.15)) | ((further / middle - 1).abs() < 0.05)
+    assert 0 < len(further) < 30 and near.all()
+    assert result.mse_at(0.5).value < without.mse_at(0.5).value
     assert result.mse_at(0.9).value < without.mse_at(0.9).value
 
 

@@ -1,5 +1,6 @@
 """`method="auto"`, the default strategy. `auto` lists its stages."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,7 +42,9 @@ L0_REPEATS = 3  # one value more is a third of a small count, so luck weighs mor
 MATTERS = {"quick": 0.15, "default": 0.025, "thorough": 0.02}
 
 DECISIVE = [Start("best", Effort(30, rivals=1, decay=0.15, blur=3.0))]
-QUANTILE, BELOW, ABOVE = 0.9, 0.98, 1.1  # MSE90's, and how far from it an image may still come to decide it
+# The reported quantiles, and the range around each from which an image may still come to decide it.
+QUANTILES = {0.5: (0.98, 1.03), 0.9: (0.98, 1.1)}
+HEADLINE = 0.9  # its range widens where only a part of the job is at hand
 FREE_QUERIES = (2500, 10_000)  # of Square, and then of HopSkipJump, where no gradient helps
 
 
@@ -106,7 +109,7 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
             remedy(held)
             _gradient_free(ledger, held if audit.spot_check(ledger, held) else held[:0])
 
-    # 4. Give further steps to the images that decide MSE90.
+    # 4. Give further steps to the images that decide the median and MSE90.
     if job.effort != "quick" and not diagnosis.affine:
         search(_decisive(ledger, rows, job.share), DECISIVE)
 
@@ -129,13 +132,15 @@ def _effort(ledger: Ledger, name: str) -> Effort:
 
 
 def _decisive(ledger: Ledger, rows: Tensor, share: float) -> Tensor:
-    """The images whose distance could become the job's 90th percentile. No other can move MSE90."""
-    distances = ledger.distance[rows]
-    # The rank of the job's percentile among these images is binomial, less what they are of the job.
-    spread = (QUANTILE * (1 - QUANTILE) * (1 - share) / len(rows)) ** 0.5
-    ranks = (distances.new_tensor([QUANTILE - spread, QUANTILE + spread]) * len(rows)).ceil()
-    low, high = distances.sort().values[ranks.clamp(1, len(rows)).long() - 1]
-    return rows[(distances >= BELOW * low) & (distances <= ABOVE * high) & distances.isfinite()]
+    """The images whose distance could become one of the job's reported quantiles."""
+    distances, count = ledger.distance[rows], len(rows)
+    ranked, near = distances.sort().values, torch.zeros_like(rows, dtype=torch.bool)
+    for rate, (below, above) in QUANTILES.items():
+        # The rank of the job's quantile among these images is binomial, less what they are of the job.
+        spread = math.sqrt(rate * (1 - rate) * (1 - share) / count) * (rate == HEADLINE)
+        low, high = (ranked[min(count, math.ceil((rate + side * spread) * count)) - 1] for side in (-1, 1))
+        near |= (distances >= below * low) & (distances <= above * high)
+    return rows[near & distances.isfinite()]
 
 
 def _gradient_free(ledger: Ledger, rows: Tensor) -> None:
