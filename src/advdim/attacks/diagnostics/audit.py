@@ -15,6 +15,7 @@ Search = Callable[[Tensor], object]  # of some rows, into the ledger
 ONE_IN, MOST_SAMPLE = 40, 64  # a large job can afford a larger sample
 UNSURE = 3  # a gain within this factor of what matters may be luck, so the sample is tripled
 MOST_ROUNDS = 4  # of the remedies, each of which costs twenty ordinary searches
+MOST_TRIES = 3  # a job too small to fill the sample tries its images again, or it would stop too early
 TWIN_ROUNDS = 1  # an int8 model's rounding is a lottery, which every further round wins again
 SPOT_IMAGES, SPOT_RADIUS = 3, 0.9  # the most robust-looking, at this share of their distance
 SPOT_SHARE, SPOT_QUERIES = 0.02, (16, 48)  # of the attack's own steps, within these bounds for an image
@@ -34,7 +35,8 @@ def audit(ledger: Ledger, rows: Tensor, probe: Search, remedy: Search, matters: 
     while gains[-1] > matters and len(gains) <= most:
         remedy(rows)
         sample, before = sample_of(ledger, rows, 2 * count), ledger.distance.clone()
-        remedy(sample)
+        for _ in range(min(MOST_TRIES, most, 2 * count // len(sample))):
+            remedy(sample)
         gains.append(gain_of(ledger, before, sample))
     return Verdict(images=images, gains=gains, rounds=len(gains) - 1, settled=gains[-1] <= matters)
 
