@@ -145,3 +145,19 @@ def test_a_wrong_gradient_that_cannot_be_repaired_is_called_loose(monkeypatch):
     real = linear((3, 20, 20), classes=2)
     result = advdim.attack(lambda x: real(WrongBackward.apply(x)), torch.rand(2, 3, 20, 20))
     assert advdim.attacks.findings.loose([{"findings": result.findings}])
+
+
+def test_a_report_keeps_the_smaller_examples_of_its_spot_check(tmp_path, monkeypatch):
+    """With no starts but the clean image, only the spot check can find the short way."""
+    monkeypatch.setattr("advdim.attacks.auto.Restarts.__call__", only_from_the_clean_image())
+    monkeypatch.setattr("advdim.attacks.auto._gradient_free", lambda ledger, rows: None)
+    images, _ = shortcut(3)
+    long_way = advdim.attack(Shortcut(), images).distance.numpy()
+    run = advdim.measure(Shortcut(), images, out=tmp_path / "run", allow_chance=True, eight_bit=False)
+    assert "spot_check" in run.summary["networks"][0]["findings"]
+    assert run.samples["distance"].sum() < 0.95 * long_way.sum()
+
+
+def only_from_the_clean_image():
+    search = advdim.attacks.auto.Restarts.__call__
+    return lambda self, rows, kinds: search(self, rows if kinds[0].origin == "clean" else rows[:0], kinds)

@@ -123,7 +123,7 @@ class Attacker:
             rows = ledger.missing(ledger.rows)
             if len(rows) and attack:
                 attack.run(ledger, rows)
-                if job.spot_check and not guide and spot_check(ledger, rows):
+                if job.spot_check and not guide and spot_check(ledger, rows, keep=False):
                     ledger.findings["outdone"] = len(rows)
             elif len(rows):
                 auto(ledger, rows, job, guide)

@@ -52,8 +52,11 @@ def gain_of(ledger: Ledger, before: Tensor, rows: Tensor) -> float:
     return abs(math.expm1(float((ledger.distance[rows] / before[rows]).log().mean().nan_to_num(0))))
 
 
-def spot_check(ledger: Ledger, rows: Tensor) -> bool:
-    """Whether random search fools the most robust-looking images well inside their reported distance."""
+def spot_check(ledger: Ledger, rows: Tensor, *, keep: bool = True) -> bool:
+    """Whether random search fools the most robust-looking images well inside their reported distance.
+
+    Unless `keep`, the ledger's examples stay as they are.
+    """
     rows = ledger.held(rows)
     if not len(rows):
         return False
@@ -62,5 +65,9 @@ def spot_check(ledger: Ledger, rows: Tensor) -> bool:
     trial = ledger.blank(rows, norm="linf" if ledger.constraints.norm == "linf" else "l2")
     Square(queries).run(trial, trial.rows, SPOT_RADIUS * size(ledger.delta(rows), trial.constraints.norm))
     ledger.notes |= {"spot_checked": len(rows), "spot_queries": queries * len(rows)}
-    smaller = size(trial.delta(trial.rows), ledger.constraints.norm) < ledger.distance[rows]
-    return bool((smaller & trial.distance.isfinite()).any())
+    lengths = size(trial.delta(trial.rows), ledger.constraints.norm)
+    trial.distance = lengths.where(trial.distance.isfinite(), torch.inf)
+    won = bool((trial.distance < ledger.distance[rows]).any())
+    if keep:
+        ledger.adopt(rows, trial)
+    return won
