@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from advdim import devices, storage
+from advdim import storage
 from advdim.attacks.attacker import Attacker
 
 HUBS = ("timm", "torchvision", "hf")
@@ -34,7 +34,7 @@ def source_key(name: str) -> str | None:
 def fingerprint(attacker: Attacker) -> str:
     """Of a model's weights, of the constants of its preprocessing, and of its outputs on two images."""
     model, probe = attacker.model, attacker.probe
-    with attacker.holding(0), devices.true_float32():
+    with attacker.holding(0):
         outputs = [attacker.reference(image) for image in (probe, torch.rand_like(probe))]
     state = [*model.state_dict().values(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
     tensors = [

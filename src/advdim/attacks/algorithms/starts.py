@@ -44,8 +44,11 @@ def toward_other_classes(ledger: Ledger, rows: Tensor, *, nearest: bool = True) 
             torch.cat([pool, made]),
             torch.cat([classes, ledger.engine.map(ledger.ready.reference, made).argmax(1)]),
         )
-    cost = torch.cdist(problem.x.flatten(1), pool.flatten(1))
-    cost, chosen = (cost if nearest else torch.rand_like(cost)).masked_fill(~meets(), torch.inf).min(1)
+    if nearest:
+        cost = torch.cdist(problem.x.flatten(1), pool.flatten(1))
+    else:
+        cost = torch.rand(len(rows), len(pool), device=pool.device)
+    cost, chosen = cost.masked_fill(~meets(), torch.inf).min(1)
     able = line.rows[cost.isfinite()]
     toward = ledger.constraints.project(pool[chosen[able]] - problem.x[able])
     line.offer(able, toward, tolerance=0.0, most=1.0, passes=PASSES)
