@@ -16,7 +16,7 @@ from workloads import Workload
 
 from advdim import devices
 from advdim.attacks import attacker
-from advdim.attacks.auto import Job
+from advdim.attacks.auto import Scope
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine import copies, folding, lanes, queue
 
@@ -50,7 +50,13 @@ def main(name: str, source: str, px: str, count: str = "2000") -> None:
             work.labels,
         )
         ledger = ready.run(
-            x, labels, labels < 0, logits=ready.logits(x), method="auto", constraints=Constraints(), job=Job()
+            x,
+            labels,
+            labels < 0,
+            logits=ready.logits(x),
+            method="auto",
+            constraints=Constraints(),
+            scope=Scope(),
         )
     counts = ready.engine.counts
     print(f"Slot-steps run over those needed: {counts['slot-steps'] / counts['needed']:.2f}")

@@ -26,7 +26,7 @@ from advdim.attacks.goal import linearize
 from advdim.data.decoding import inspected
 from advdim.data.ladder import build_ladder
 from advdim.data.listing import list_images
-from advdim.study.run import write_run
+from advdim.runs.run import write_run
 from advdim.training.adversarial import FAST_STEPS, Recipe
 from advdim.training.examples import Examples
 from advdim.training.finetune import BATCH, finetune

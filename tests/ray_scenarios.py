@@ -15,7 +15,7 @@ import pytest
 from conftest import write_photos
 
 import advdim
-from advdim.study.cluster import PRIVATE
+from advdim.jobs.cluster import PRIVATE
 
 MODEL = """
 import pathlib, ray, time, torch
@@ -64,8 +64,8 @@ def lost_node():
     threading.Thread(target=kill, daemon=True).start()
     try:
         # A file that no node can see is named before any job starts.
-        from advdim.study.cluster import pool_for
-        from advdim.study.settings import StudySettings
+        from advdim.jobs.cluster import pool_for
+        from advdim.workflows.study.settings import StudySettings
 
         settings, cpu = StudySettings(images="photos", ray=cluster.address), advdim.devices.resolve("cpu")
         with (

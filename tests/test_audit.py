@@ -12,7 +12,7 @@ import advdim
 from advdim import subspaces
 from advdim.attacks import api
 from advdim.attacks.diagnostics import audit
-from advdim.study import attacking
+from advdim.jobs import attacking
 
 SHAPE, DEAD_ZONE, HIDDEN = (1, 4, 4), 0.08, 12.0
 

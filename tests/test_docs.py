@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from advdim.study.settings import study_settings
+from advdim.workflows.study.settings import study_settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import advdim
-from advdim.study.folder import claimed
+from advdim.runs.folder import claimed
 
 QUICK = ("--no-8bit", "--resolutions", "8")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from advdim import InputError, cli
-from advdim.study.cluster import demand
+from advdim.jobs.cluster import demand
 
 # Ray runs only where loopback is all that it can reach, and none of its processes outlives the test.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]

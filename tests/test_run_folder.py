@@ -17,9 +17,9 @@ from releases import QUICK, Colors, blank_figures, contents, exported, measure  
 
 import advdim
 from advdim import cli, storage
-from advdim.study import plan
-from advdim.study.execution import execute
-from advdim.study.jobs import Job
+from advdim.jobs.execution import execute
+from advdim.jobs.job import Job
+from advdim.workflows.study import plan
 
 FORMAT_1 = Path(__file__).parent / "runs" / "format-1"
 STUDY = {"backbones": "tiny_backbone", "learning_rate": 0.01, "resolutions": 8, "epochs": 6, "limit": 2}

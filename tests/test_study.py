@@ -11,11 +11,12 @@ import tiny
 import torch
 
 import advdim
+from advdim.jobs import attacking
 from advdim.models import backbones
-from advdim.study import attacking, plan
-from advdim.study.settings import study_settings
 from advdim.training import finetune, loop
 from advdim.training.adversarial import Recipe
+from advdim.workflows.study import plan
+from advdim.workflows.study.settings import study_settings
 
 SMALL = {
     "backbones": "tiny_backbone",

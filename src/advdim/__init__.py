@@ -28,14 +28,15 @@ _NAMES = {
     "defend": "models.defenses",
     "localize": "analysis.localization",
     "separation": "analysis.separation",
-    "measure": "workflows",
-    "run_study": "workflows",
-    "run_subspace": "workflows",
-    "run_localize": "workflows",
-    "build_report": "workflows",
-    "plan_study": "workflows",
-    "export_dataset": "study.dataset",
-    "open_run": "study.run",
+    "measure": "workflows.measure.command",
+    "run_study": "workflows.study.command",
+    "run_demo": "workflows.study.command",
+    "run_subspace": "workflows.subspace.command",
+    "run_localize": "workflows.localize.command",
+    "build_report": "workflows.report",
+    "plan_study": "workflows.study.command",
+    "export_dataset": "workflows.dataset",
+    "open_run": "runs.run",
 }
 __all__ = [*_MODULES, *_NAMES]
 

@@ -12,7 +12,7 @@ from advdim import devices
 from advdim.attacks.algorithms.pgd import PGD
 from advdim.attacks.algorithms.registry import Method, resolve_method
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.auto import EFFORTS, Job
+from advdim.attacks.auto import EFFORTS, Scope
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.feeding import ahead
@@ -123,7 +123,7 @@ def attack(
                     logits=logits,
                     method=method,
                     constraints=constraints,
-                    job=Job(effort, len(x) / count, shared(verdict)),
+                    scope=Scope(effort, len(x) / count, shared(verdict)),
                     seed=seed,
                 )
                 verdict = ledger.notes.get("audit", verdict)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method, resolve_method
-from advdim.attacks.auto import Job, auto
+from advdim.attacks.auto import Scope, auto
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.audit import spot_check
 from advdim.attacks.diagnostics.diagnosis import diagnose
@@ -88,7 +88,7 @@ class Attacker:
         logits: Tensor,
         method: Method,
         constraints: Constraints,
-        job: Job,
+        scope: Scope,
         seed: int = 0,
         guide: Ledger | None = None,
     ) -> Ledger:
@@ -123,9 +123,9 @@ class Attacker:
             rows = ledger.missing(ledger.rows)
             if len(rows) and attack:
                 attack.run(ledger, rows)
-                if job.spot_check and not guide and spot_check(ledger, rows, keep=False):
+                if scope.spot_check and not guide and spot_check(ledger, rows, keep=False):
                     ledger.findings["outdone"] = len(rows)
             elif len(rows):
-                auto(ledger, rows, job, guide)
+                auto(ledger, rows, scope, guide)
             ledger.remeasure(images, ledger.rows[rounded])
             return ledger

@@ -49,7 +49,7 @@ FREE_QUERIES = (2500, 10_000)  # of Square, and then of HopSkipJump, where no gr
 
 
 @dataclass(frozen=True)
-class Job:
+class Scope:
     """What the strategy knows beyond the images at hand."""
 
     effort: str = "default"
@@ -58,16 +58,16 @@ class Job:
     spot_check: bool = False  # reports get one
 
 
-def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) -> None:
+def auto(ledger: Ledger, rows: Tensor, scope: Scope, guide: Ledger | None = None) -> None:
     """`guide` holds audited float examples of the same problems, for an 8-bit search to start from."""
     diagnosis, inside = ledger.ready.diagnosis, ledger.constraints.subspace is not None
     if "no_gradient" in diagnosis.findings:
         _gradient_free(ledger, rows)
         return
     search = Restarts(
-        ledger, Search(diagnosis.affine, "random" in diagnosis.findings), job.effort == "thorough"
+        ledger, Search(diagnosis.affine, "random" in diagnosis.findings), scope.effort == "thorough"
     )
-    effort = _effort(ledger, job.effort)
+    effort = _effort(ledger, scope.effort)
 
     def remedy(some: Tensor, search: Restarts = search) -> None:
         search(some, REMEDIES * (L0_REPEATS if ledger.constraints.norm == "l0" else 1))
@@ -95,23 +95,23 @@ def auto(ledger: Ledger, rows: Tensor, job: Job, guide: Ledger | None = None) ->
     # 3. Audit a sample from other starts. While that would change the answer, every image gets the remedies.
     held = ledger.held(rows)
     if len(held) and not guide:
-        rounds = job.verdict["rounds"] if job.verdict else 0
+        rounds = scope.verdict["rounds"] if scope.verdict else 0
         for _ in range(rounds + ("ranked" in diagnosis.findings)):
             remedy(held)
-        if not job.verdict:
+        if not scope.verdict:
             verdict = audit.audit(
-                ledger, held, lambda some: search(some, PROBES), remedy, MATTERS[job.effort]
+                ledger, held, lambda some: search(some, PROBES), remedy, MATTERS[scope.effort]
             )
             ledger.notes["audit"], rounds = verdict, verdict["rounds"]
         ledger.findings |= {"audit": len(held)} if rounds else {}
-        if job.spot_check and audit.spot_check(ledger, held):
+        if scope.spot_check and audit.spot_check(ledger, held):
             ledger.findings["spot_check"] = len(held)
             remedy(held)
             _gradient_free(ledger, held if audit.spot_check(ledger, held) else held[:0])
 
     # 4. Give further steps to the images that decide the median and MSE90.
-    if job.effort != "quick" and not diagnosis.affine:
-        search(_decisive(ledger, rows, job.share), DECISIVE)
+    if scope.effort != "quick" and not diagnosis.affine:
+        search(_decisive(ledger, rows, scope.share), DECISIVE)
 
 
 def _effort(ledger: Ledger, name: str) -> Effort:

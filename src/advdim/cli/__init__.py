@@ -62,8 +62,8 @@ def _withdraw_verdict(arguments: list[str]) -> None:
     words = [word for word in arguments if word not in ("--verbose", "-v")]
     if words[:1] != ["measure"]:
         return
-    from advdim.study.folder import folder_for
-    from advdim.study.verdict import withdraw
+    from advdim.runs.folder import folder_for
+    from advdim.runs.verdict import withdraw
 
     group: Any = typer.main.get_command(app)
     lenient = {"resilient_parsing": True, "ignore_unknown_options": True}

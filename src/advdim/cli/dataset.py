@@ -20,7 +20,7 @@ def dataset(
     options = {name: value for name, value in locals().items() if name not in ("json", "verbose")}
 
     from advdim import progress
-    from advdim.study.dataset import export_dataset
+    from advdim.workflows.dataset import export_dataset
 
     with progress.shown():
         about = export_dataset(**options)

@@ -40,18 +40,19 @@ def quietly(name: str, *arguments: Any, **options: Any) -> Any:
     """Call a workflow under progress bars. What a user's model prints must not spoil the results."""
     from contextlib import redirect_stdout
 
-    from advdim import progress, workflows
+    import advdim
+    from advdim import progress
 
     with redirect_stdout(sys.stderr), progress.shown():
         try:
-            return getattr(workflows, name)(*arguments, **options)
+            return getattr(advdim, name)(*arguments, **options)
         except SystemExit as stop:  # its status 0 would pass for the gate's
             raise InputError(f"Your code called exit({stop.code!r}).") from stop
 
 
 def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
     """`options` are a command's own parameters, passed on under the same names."""
-    from advdim.study.verdict import sentence
+    from advdim.runs.verdict import sentence
 
     options = {key: value for key, value in options.items() if value is not None and key != "verbose"}
     as_json = options.pop("json")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from advdim.data.collection import NO_LABEL, SPLITS, Collection, Photo, collected, folded
 from advdim.data.label_columns import LABEL_HEADS, label_columns, whole_number
-from advdim.data.table_formats import FILE_HEADS, Row, Table, head, parse_table
+from advdim.data.table_formats import FILE_HEADS, Row, Sheet, head, parse_table
 from advdim.data.walking import Locator, is_image
 from advdim.errors import InputError
 
@@ -62,7 +62,7 @@ def read_table(path: Path, label_column: str | None = None, locator: Locator | N
     return collected(list(photos.values()), skipped, classes)
 
 
-def _header_and_rows(table: Table) -> tuple[list[str], list[Row]]:
+def _header_and_rows(table: Sheet) -> tuple[list[str], list[Row]]:
     """Titles above the header are passed over, and so is the header where it is repeated."""
     rows, files = table.rows, table.files
     first = next(i for i, row in enumerate(rows) if table.names_file(row[files]))

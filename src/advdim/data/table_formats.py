@@ -40,14 +40,14 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class Sheet:
     rows: list[Row]
     files: int  # the column that names the images
     names_file: Callable[[str], bool]
     classes: list[str]  # in the file's own order, if it declares one
 
 
-def parse_table(path: Path, locator: Locator) -> Table:
+def parse_table(path: Path, locator: Locator) -> Sheet:
     """Of all ways to split the file, the one that isolates the most images."""
     text, classes = read_text(path), list[str]()
     lines = re.split(r"\r\n|\r|\n", text)
@@ -75,7 +75,7 @@ def parse_table(path: Path, locator: Locator) -> Table:
             _refuse_stray_quotes(path, rows, column, names_file)
             # With its image in a later column, such a row may only have a note that starts with "# ".
             rows = [row for row in rows if not row.commented or (column and names_file(row[column]))]
-            return Table(rows, column, names_file, classes)
+            return Sheet(rows, column, names_file, classes)
     raise NoImagesNamed(f"{path} has no column of image files. Expected rows such as 'cat/001.jpg,cat'.")
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import fixed, text
 from advdim.report.pictures import ladder_figure
-from advdim.study.run import Run
+from advdim.runs.run import Run
 
 ATTACKS = {
     "auto": "advdim's minimum-norm search, which gives each image the steps that it needs",

@@ -12,7 +12,7 @@ from advdim import storage
 from advdim.progress import bar
 from advdim.report import comparison, formats, localization, robustness, style, subspace
 from advdim.report.blocks import Plot, Table
-from advdim.study.run import Run, plain, replace_outputs, write_summary
+from advdim.runs.run import Run, plain, replace_outputs, write_summary
 
 REPORTS = {
     "measure": robustness.report,

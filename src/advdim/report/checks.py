@@ -3,7 +3,7 @@
 from advdim.attacks.findings import FINDINGS, audit_sentence
 from advdim.report.account import plain_table
 from advdim.report.blocks import Plot, Section, Table
-from advdim.study.run import Run
+from advdim.runs.run import Run
 
 SHOWN_AUDITS = 8  # more are folded away
 

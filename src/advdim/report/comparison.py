@@ -14,8 +14,8 @@ from advdim.errors import InputError
 from advdim.report import style
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.formats import accuracy, distance, interval, percent, text
-from advdim.study import pairing
-from advdim.study.run import Run
+from advdim.runs import pairing
+from advdim.runs.run import Run
 
 NAMES = {"Run": "run", "Network": "network_second", "Against": "network_first", "px": "resolution"}
 SERIES = list(NAMES.values())

@@ -15,7 +15,7 @@ from advdim.report import style
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import accuracy, distance_interval, interval, percent, text
 from advdim.report.untargeted import plot_series
-from advdim.study.run import Run
+from advdim.runs.run import Run
 
 TITLES = {
     "standard": "As measured",

@@ -6,7 +6,7 @@ import pandas as pd
 
 from advdim.report.blocks import Section, Table
 from advdim.report.formats import fixed, text
-from advdim.study.verdict import TABLE, TITLE
+from advdim.runs.verdict import TABLE, TITLE
 
 
 def sections(gate: dict[str, Any]) -> list[Section]:

@@ -12,7 +12,7 @@ from advdim.bounds.quantile import quantile
 from advdim.report import account, style
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.formats import distance, fixed, percent, text
-from advdim.study.run import Run
+from advdim.runs.run import Run
 
 Block = str | Table | Plot
 

@@ -12,8 +12,8 @@ from advdim.report import account, explanation, gate, localization, targeted, un
 from advdim.report.blocks import Plot, Report, Section
 from advdim.report.checks import checks
 from advdim.report.pictures import gallery_figure
-from advdim.study.run import Run
-from advdim.study.verdict import sentence
+from advdim.runs.run import Run
+from advdim.runs.verdict import sentence
 
 
 def report(run: Run) -> Report:

@@ -16,7 +16,7 @@ from advdim.report import account, style
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.checks import checks
 from advdim.report.formats import fixed, interval, number, percent, text
-from advdim.study.run import Run
+from advdim.runs.run import Run
 
 MULTIPLES = (3, 10, 30)  # of the radius in the whole space: the budgets shown unless one is given
 THEORY = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms import starts
-from advdim.attacks.algorithms.schedule import Effort, Plan
+from advdim.attacks.algorithms.schedule import Effort, Efforts
 from advdim.attacks.algorithms.search import Search, Searching
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.ledger import Ledger
@@ -51,7 +51,7 @@ class Restarts:
         if origins is None and any(kind.origin != "clean" for kind in kinds):
             origins = torch.cat([ORIGINS[kind.origin](ledger, rows) for kind in kinds])
         efforts = torch.tensor([kind.effort for kind in kinds], dtype=torch.float32, device=rows.device)
-        plans, queue = Plan(*efforts.repeat_interleave(len(rows), 0).T), rows.repeat(len(kinds))
+        plans, queue = Efforts(*efforts.repeat_interleave(len(rows), 0).T), rows.repeat(len(kinds))
 
         def start(problem: Problem, at: Tensor) -> Searching:
             origin = None if origins is None else origins[at]

@@ -38,7 +38,7 @@ class Effort(NamedTuple):
 
 
 @dataclass
-class Plan(Record):
+class Efforts(Record):
     """An `Effort` for each row, so that searches of all kinds share one batch."""
 
     steps: Tensor

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from advdim.attacks.algorithms import schedule
 from advdim.attacks.algorithms.rivals import Rivals
-from advdim.attacks.algorithms.schedule import Plan
+from advdim.attacks.algorithms.schedule import Efforts
 from advdim.attacks.constraints.coupled import Coupled
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.constraints.geometry import Euclidean, Geometry, Grid, Iterate, Maximum, Move
@@ -44,7 +44,7 @@ def geometry_for(constraints: Constraints) -> Geometry:
 @dataclass
 class Searching(State):
     at: Iterate
-    plan: Plan
+    plan: Efforts
     rivals: Rivals
     progress: Tensor
     age: Tensor  # of the round, in steps
@@ -59,7 +59,7 @@ class Search:
     random: bool = False
 
     def start(
-        self, problem: Problem, constraints: Constraints, plan: Plan, origin: Tensor | None
+        self, problem: Problem, constraints: Constraints, plan: Efforts, origin: Tensor | None
     ) -> Searching:
         zero, geometry = torch.zeros_like(problem.sign), geometry_for(constraints)
         at = geometry.start(problem.x) if origin is None else geometry.resume(problem.x, origin)

@@ -1,0 +1,282 @@
+"""Attack jobs. A large attack is cut into shards of images, and each is stored as it finishes."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from advdim import storage
+from advdim.attacks.algorithms.pgd import PGD
+from advdim.attacks.algorithms.registry import NAMED, Method, resolve_method
+from advdim.attacks.api import STEP_GRID, best_step, chunk_size
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.inputs import as_float
+from advdim.data.collection import Photo
+from advdim.data.pixels import as_levels, as_unit
+from advdim.jobs.job import Job, job_folder
+from advdim.jobs.rows import AttackSet, attack_batch
+from advdim.models.contract import Model
+from advdim.runs.run import write_rows
+from advdim.settings.common import Attacking
+
+MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
+GALLERY = 3
+CPU_SHARD, GPU_SHARD = 64, 8192  # attacks: up to a minute's work, which is what a kill may lose
+TUNING_IMAGES = 48
+Read = tuple[
+    np.ndarray, dict[str, str]
+]  # the readable photos as uint8 or float32, and why the others are not
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A network at one resolution, and the way to its images."""
+
+    model: str
+    regime: str
+    resolution: int
+    key: str  # of the network and of how its images are made
+    load: Callable[[], Model]
+    read: Callable[[Sequence[Photo]], Read]
+    probe: Photo  # the same for every shard, so that the order of jobs cannot change a result
+    outputs: dict[str, int]  # of each label
+    device: torch.device
+    needs: tuple[Job, ...] = ()
+    size: tuple[int, int] | None = None  # height and width, if they may differ from the resolution
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {self.regime}, {self.resolution} px"
+
+    def labels(self, photos: Sequence[Photo]) -> np.ndarray | None:
+        return (
+            np.array([self.outputs[p.label or ""] for p in photos], dtype=np.int64) if self.outputs else None
+        )
+
+
+class Workbench:
+    """Holds the one network that is ready for attack, since consecutive shards share it."""
+
+    def __init__(self) -> None:
+        self._ready: tuple[tuple[str, int], Attacker] | None = None
+        self._ahead: tuple[object, Future[Read]] | None = None
+
+    def read(self, subject: Subject, photos: Sequence[Photo], following: Sequence[Photo]) -> Read:
+        """The `following` photos are read meanwhile, so that the device does not wait for them."""
+        ahead, self._ahead = self._ahead, None
+        result = ahead[1].result() if ahead and ahead[0] == (subject.key, photos) else subject.read(photos)
+        if following:
+            reader = ThreadPoolExecutor(1)
+            self._ahead = (subject.key, following), reader.submit(subject.read, following)
+            reader.shutdown(wait=False)
+        return result
+
+    def attacker(self, subject: Subject, attacks: int) -> Attacker:
+        if self._ready is None or self._ready[0] != (subject.key, attacks):
+            self._ready = None
+            probe = as_float(torch.from_numpy(subject.read([subject.probe])[0]), subject.device)
+            self._ready = (subject.key, attacks), Attacker(subject.load(), probe, attacks=attacks)
+        return self._ready[1]
+
+
+def recipe_of(settings: Attacking, outside: Method | None = None) -> AttackSet:
+    step = settings.step if isinstance(settings.step, float) else PGD.step
+    method = PGD(step=step) if settings.method == "pgd" else outside or NAMED[settings.method]
+    if settings.queries:
+        method = replace(method, queries=settings.queries)  # type: ignore[type-var]
+    constraints = Constraints(settings.norm)
+    resolve_method(method, constraints)
+    return AttackSet(
+        method,
+        settings.effort,
+        constraints,
+        pgd=PGD(step=step) if settings.compare_pgd else None,
+        # An outside attack knows nothing of the grid, so its examples are rounded only to be saved.
+        eight_bit=(settings.eight_bit and not callable(method)) or settings.save_examples,
+        seed=settings.seed,
+    )
+
+
+def choose_targets(wanted: str | int | None, classes: int, seed: int) -> list[int]:
+    count = 0 if wanted is None else MOST_TARGETS if isinstance(wanted, str) else wanted
+    return sorted(np.random.default_rng(seed).permutation(classes)[:count].tolist())
+
+
+def tuning_job(bench: Workbench, work: Path, subject: Subject, photos: Sequence[Photo], seed: int) -> Job:
+    """Choose PGD's step on validation `photos`, as the paper does for untargeted attacks."""
+    photos = photos[:TUNING_IMAGES]
+
+    def tune(folder: Path) -> dict[str, Any]:
+        pixels, skipped = subject.read(photos)
+        labels, outcomes = subject.labels([p for p in photos if p.name not in skipped]), {}
+        for step in STEP_GRID:
+            recipe = AttackSet(PGD(step=step), prediction_change=False, seed=seed)
+            mse = attack_batch(bench.attacker(subject, len(photos)), pixels, labels, recipe).rows["mse"]
+            outcomes[step] = torch.tensor(mse[mse > 0].to_numpy())
+        return {"step": best_step(outcomes) if len(outcomes[PGD.step]) else PGD.step}
+
+    folder = job_folder(work, "tune", subject.key, [(p.digest, p.label) for p in photos], seed)
+    return Job(
+        f"Tune PGD: {subject.title}",
+        folder,
+        tune,
+        subject.needs,
+        400 * len(photos),
+        (subject.model, subject.resolution),
+    )
+
+
+def attack_jobs(
+    bench: Workbench,
+    work: Path,
+    subject: Subject,
+    photos: Sequence[Photo],
+    recipe: AttackSet,
+    *,
+    purpose: str = "Attack",
+    variant: object = None,
+    constraints: Callable[[], Constraints] | None = None,
+    tuning: Job | None = None,
+    save: bool = False,
+    oracle: Callable[..., Any] | None = None,
+) -> list[Job]:
+    """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
+    per_image = recipe.untargeted + len(recipe.targets)
+    queue = chunk_size(3 * math.prod(subject.size or (subject.resolution,) * 2), subject.device)
+    size = max(1, min(queue, CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD) // per_image)
+    needs = (*subject.needs, *filter(None, [tuning]))
+
+    def job(start: int, first: Job | None) -> Job:
+        """The `first` shard, a random sample like any other, holds the audit whose verdict all share."""
+        shard = photos[start : start + size]
+
+        def run(folder: Path) -> dict[str, Any]:
+            pixels, skipped = bench.read(subject, shard, photos[start + size : start + 2 * size])
+            kept = [photo for photo in shard if photo.name not in skipped]
+            if not kept:
+                return {"skipped": skipped}
+            actual = replace(recipe, constraints=constraints()) if constraints else recipe
+            if tuning:
+                tuned = PGD(step=tuning.notes["step"])
+                actual = replace(actual, pgd=tuned) if recipe.pgd else replace(actual, method=tuned)
+
+            def path(image: int, target: int | None) -> Path:
+                return folder / "examples" / example_name(kept[image].name, subject, target)
+
+            attacker = bench.attacker(subject, len(photos) * per_image)
+            outcome = attack_batch(
+                attacker,
+                pixels,
+                subject.labels(kept),
+                actual,
+                names=[photo.name for photo in kept],
+                whole=len(photos) <= size,
+                verdict=first.notes.get("audit") if first else None,
+                keep_examples=GALLERY * (start == 0),
+                save_as=path if save else None,
+                oracle=oracle,
+            )
+            names = np.array([photo.name for photo in kept])
+            about = {
+                "model": subject.model,
+                "regime": subject.regime,
+                "resolution": subject.resolution,
+                "dimension": pixels[0].size,
+            }
+            rows = outcome.rows
+            rows = pd.concat(
+                [
+                    pd.DataFrame({"file": names[rows["image"].to_numpy(int)], **about}),
+                    rows.drop(columns="image"),
+                ],
+                axis=1,
+            )
+            if len(rows):
+                write_rows(folder / "rows.parquet", rows)
+            if outcome.examples:
+                write_rows(
+                    folder / "gallery.parquet",
+                    _gallery(attacker, pixels, names, outcome.examples).assign(**about),
+                )
+            copies = attacker.copies if recipe.method == "auto" and recipe.effort != "thorough" else None
+            precision = {"precision": copies.fast.precision} if copies else {}
+            return outcome.notes | precision | {"skipped": skipped}
+
+        identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
+        parts = (
+            subject.key,
+            subject.title,
+            identity,
+            (start == 0, len(photos) <= size, first and first.key),
+            repr(recipe),
+            variant,
+            save,
+            tuning and tuning.key,
+        )
+        steps = 150 if isinstance(recipe.method, PGD) else getattr(recipe.method, "queries", 30) / 2
+        steps = steps * (1 + recipe.eight_bit) * (4 if subject.regime == "jpeg" else 1) + 150 * bool(
+            recipe.pgd
+        )
+        cost = len(shard) * steps * (recipe.untargeted + 2.5 * len(recipe.targets))
+        name = f"{purpose}: {subject.title}, images {start + 1}-{start + len(shard)}"
+        return Job(
+            name,
+            job_folder(work, "attack", *parts),
+            run,
+            (*needs, *filter(None, [first])),
+            cost,
+            (subject.model, subject.resolution),
+        )
+
+    jobs = [job(0, None)] if photos else []
+    audited = jobs[0] if jobs and recipe.method == "auto" else None
+    return jobs + [job(start, audited) for start in range(size, len(photos), size)]
+
+
+def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
+    notes = [job.notes for job in jobs if job.done]
+    findings: Counter[str] = sum((Counter(note.get("findings", {})) for note in notes), Counter())
+    totals = {
+        key: sum(note.get(key, 0) for note in notes) for key in ("spot_checked", "spot_queries", "seconds")
+    }
+    precision = next((note["precision"] for note in notes if "precision" in note), "float32")
+    about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
+    audits = [note["audit"] for note in notes if note.get("audit")]
+    return about | totals | {"findings": dict(findings), "search_precision": precision, "audits": audits}
+
+
+def _gallery(
+    attacker: Attacker, pixels: np.ndarray, names: np.ndarray, examples: dict[int, np.ndarray]
+) -> pd.DataFrame:
+    records = []
+    for place, example in examples.items():
+        change = example - as_unit(pixels[place])
+        peak = float(np.abs(change).max()) or 1.0
+        after = attacker.logits(torch.from_numpy(example[None]).to(attacker.device))
+        records.append(
+            {
+                "file": names[place],
+                "original": as_levels(pixels[place]).tobytes(),
+                "change": (change * 127 / peak).round().astype(np.int8).tobytes(),
+                "peak": peak,
+                "fooled_as": int(after.argmax()),
+            }
+        )
+    return pd.DataFrame(records)
+
+
+def example_name(file: str, subject: Subject, target: int | None) -> str:
+    """One flat, safe name. The digest keeps a/b.jpg and a_b.png apart."""
+    stem = re.sub(r"[^\w-]+", "_", f"{subject.model}-{subject.regime}")[-40:]
+    photo = re.sub(r"[^\w-]+", "_", Path(file).stem)[:40]
+    goal = "" if target is None else f"-to{target}"
+    return f"{stem}-{subject.resolution}px-{photo}-{storage.key_of(file, subject.model)[:8]}{goal}.png"

@@ -1,0 +1,105 @@
+"""Running jobs, each after those that it needs, in this process or on a pool of workers."""
+
+import errno
+import heapq
+import logging
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from graphlib import TopologicalSorter
+from typing import Any, Protocol
+
+from advdim.errors import InputError, first_line
+from advdim.jobs.job import Job, in_order
+from advdim.progress import bar, log_line, say
+
+logger = logging.getLogger(__name__)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
+
+
+class Pool(Protocol):
+    def load(self, jobs: Sequence[Job]) -> None:
+        """Take the jobs that the calls below name by their place."""
+
+    def start(self, place: int) -> None:
+        """All that this job needs is done."""
+
+    def finish(self) -> tuple[int, Outcome]:
+        """Wait for any job that was started."""
+
+
+class InProcess:
+    """One job at a time, the earliest in the plan first, so that a network's jobs run together."""
+
+    def load(self, jobs: Sequence[Job]) -> None:
+        self.jobs, self.ready = jobs, list[int]()
+
+    def start(self, place: int) -> None:
+        heapq.heappush(self.ready, place)
+
+    def finish(self) -> tuple[int, Outcome]:
+        place = heapq.heappop(self.ready)
+        logger.info("Running: %s, in %s", self.jobs[place].name, self.jobs[place].folder)
+        with bar(self.jobs[place].name, None):
+            return place, attempt(self.jobs[place])
+
+
+def attempt(job: Job) -> Outcome:
+    try:
+        return job.run()
+    except Exception as error:
+        return error
+
+
+def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = False) -> dict[str, str]:
+    """Run what is not done yet. Returns the reason for each job that failed.
+
+    A failure stops only the jobs that need its result. A full disk stops them all, and so does bad input
+    if `strict`. Only this process marks a job as done, so a worker's second try adds nothing twice.
+    """
+    every = in_order(jobs)
+    waiting = [job for job in every if not job.done]
+    logger.info("%d jobs to run, and %d whose results are reused", len(waiting), len(every) - len(waiting))
+    places = {job.key: place for place, job in enumerate(waiting)}
+    order = TopologicalSorter(
+        {job.key: [need.key for need in job.needs if need.key in places] for job in waiting}
+    )
+    order.prepare()
+    pool, running, reasons = pool or InProcess(), 0, dict[str, str]()
+    pool.load(waiting)
+    total, finished, start = sum(job.weight for job in waiting), list[float](), time.monotonic()
+    with bar("All jobs", total) as advance:
+        while True:
+            for place in sorted(places[key] for key in order.get_ready()):
+                waiting[place].reset()
+                pool.start(place)
+                running += 1
+            if not running:
+                break
+            (place, outcome), running = pool.finish(), running - 1
+            job = waiting[place]
+            if not isinstance(outcome, Exception):
+                job.mark_done(outcome)
+                logger.info("Finished: %s, with %s", job.name, outcome)
+                order.done(job.key)
+                finished.append(job.weight)
+                left = (time.monotonic() - start) * max(0.0, total / (sum(finished) or 1) - 1)
+                log_line(
+                    f"Done {len(finished)} of {len(waiting)}: {job.name}, in {outcome['seconds']:.0f} s. "
+                    f"About {timedelta(seconds=round(left))} left."
+                )
+            elif getattr(outcome, "errno", None) in NO_ROOM or (strict and isinstance(outcome, InputError)):
+                raise outcome
+            else:
+                reasons[job.key] = f"{type(outcome).__name__}: {first_line(outcome)}"
+                say(f"Failed: {job.name}. {reasons[job.key]}")
+                logger.debug("The traceback of %s", job.name, exc_info=outcome)
+                total -= job.weight
+            advance(job.weight)
+    return {job.name: reasons.get(job.key) or _why_undone(job) for job in every if not job.done}
+
+
+def _why_undone(job: Job) -> str:
+    need = next((need for need in job.needs if not need.done), None)
+    return f"needs {need.name}" if need else "its files changed during the run"

@@ -1,0 +1,200 @@
+"""From a batch of images to rows of the one table."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from advdim.attacks.algorithms.registry import Method
+from advdim.attacks.api import chunk_size
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.auto import Scope
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.findings import Verdict, shared
+from advdim.attacks.inputs import as_float, check_logits
+from advdim.data.saving import save_exactly
+from advdim.errors import InputError
+
+
+@dataclass(frozen=True)
+class AttackSet:
+    """Which attacks each image gets."""
+
+    method: Method = "auto"
+    effort: str = "default"
+    constraints: Constraints = field(default_factory=Constraints)
+    untargeted: bool = True
+    targets: tuple[int, ...] = ()
+    pgd: Method | None = None  # also run, for comparison
+    eight_bit: bool = False
+    prediction_change: bool = True  # also attack misclassified images, for the PC risk
+    seed: int = 0
+
+    def toward(self, targets: Sequence[int], *, save: bool) -> "AttackSet":
+        """The targeted attacks alone. They search the 8-bit grid only to `save` their examples."""
+        return replace(
+            self, untargeted=False, targets=tuple(targets), eight_bit=save, prediction_change=False
+        )
+
+    def bare(self) -> "AttackSet":
+        """The main attack alone, for validation and controls."""
+        return replace(self, pgd=None, eight_bit=False, prediction_change=False)
+
+
+@dataclass
+class Batch:
+    rows: pd.DataFrame  # its column `image` is the place in the batch
+    notes: dict[str, Any]
+    examples: dict[int, np.ndarray]  # untargeted, by place in the batch, for the gallery
+
+
+def attack_batch(
+    attacker: Attacker,
+    pixels: np.ndarray,
+    labels: np.ndarray | None,
+    recipe: AttackSet,
+    *,
+    names: Sequence[str] | None = None,
+    whole: bool = True,
+    verdict: Verdict | None = None,
+    keep_examples: int = 0,
+    save_as: Callable[[int, int | None], Path] | None = None,
+    oracle: Callable[[Tensor], Any] | None = None,
+) -> Batch:
+    """All of a batch's attacks, toward every target, go through the engine as one queue.
+
+    `whole` says that they are all of their job. If not, `verdict` is that of the job's audit, if any.
+    """
+    device = attacker.device
+    images = as_float(torch.from_numpy(pixels).to(device), device)
+    logits = check_logits(attacker.logits(images), names or range(len(images)))
+    prediction = logits.argmax(1)
+    truth = prediction if labels is None else torch.from_numpy(labels).to(device)
+    goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), device=device)
+    image, goal = torch.cartesian_prod(torch.arange(len(images), device=device), goals).T
+    wanted = goal != truth[image]
+    image, goal = image[wanted], goal[wanted]
+
+    parts, examples = [], dict[int, np.ndarray]()
+    size = chunk_size(images[0].numel(), device)
+    tally = _Tally(
+        attacker,
+        recipe,
+        Scope(recipe.effort, float(whole and len(image) <= size), shared(verdict), spot_check=True),
+    )
+    for start in range(0, len(image), size):
+        rows, target = image[start : start + size], goal[start : start + size]
+        columns, found, grid = _attack_chunk(tally, images[rows], logits[rows], truth[rows], target, oracle)
+        if save_as and grid:
+            pairs = torch.stack([rows, target], 1).tolist()
+            _save(attacker, grid, [save_as(i, None if t < 0 else t) for i, t in pairs])
+        shown = (target < 0) & (columns["distance"] > 0) & columns["distance"].isfinite()
+        for row in shown.nonzero()[: keep_examples - len(examples), 0].tolist():
+            examples[int(rows[row])] = found[row].cpu().numpy()
+        columns = {
+            "image": rows,
+            "label": truth[rows],
+            "prediction": prediction[rows],
+            "target": target,
+        } | columns
+        parts.append(pd.DataFrame({name: values.cpu().numpy() for name, values in columns.items()}))
+
+    table = (
+        pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["image", "label", "target"])
+    )
+    table = table.astype({name: float for name in table if name.startswith(("mse", "distance"))})
+    table["target"] = table["target"].astype("Int64").mask(table["target"] < 0)
+    table["label"] = table["label"].astype("Int64").mask(np.full(len(table), labels is None))
+    tally.findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
+    return Batch(table, {"findings": dict(tally.findings), **tally.spot, "audit": tally.audit}, examples)
+
+
+@dataclass
+class _Tally:
+    attacker: Attacker
+    recipe: AttackSet
+    scope: Scope
+    audit: Verdict | None = None  # if it ran here
+    findings: Counter[str] = field(default_factory=Counter)
+    spot: Counter[str] = field(default_factory=Counter)
+
+
+def _attack_chunk(
+    tally: _Tally,
+    x: Tensor,
+    logits: Tensor,
+    truth: Tensor,
+    target: Tensor,
+    oracle: Callable[[Tensor], Any] | None,
+) -> tuple[dict[str, Tensor], Tensor, Ledger | None]:
+    """The measured columns, the smallest examples, and the ledger of the 8-bit search if there was one."""
+    attacker, recipe, targeted, prediction = tally.attacker, tally.recipe, target >= 0, logits.argmax(1)
+    run = partial(attacker.run, x, targeted=targeted, logits=logits, scope=tally.scope, seed=recipe.seed)
+
+    label, wrong = target.where(targeted, truth), ~targeted & (prediction != truth)
+    left = target.where(targeted, prediction) if recipe.prediction_change else label
+    main = run(left, method=recipe.method, constraints=recipe.constraints)
+    tally.findings.update(main.findings)
+    if audit := main.notes.pop("audit", None):
+        tally.audit, tally.scope = audit, replace(tally.scope, verdict=shared(audit))
+    tally.spot.update(main.notes)
+    extra, grid = {}, None
+    if recipe.eight_bit:
+        grid = run(
+            label, method=recipe.method, constraints=replace(recipe.constraints, quantize=True), guide=main
+        )
+        extra = {"distance_8bit": grid.distance, "mse_8bit": grid.mse(x)}
+        # An 8-bit example is a float example too, and now and then it is the smaller.
+        smaller = (grid.distance < main.distance) & ~wrong
+        main.distance[smaller], main.examples[smaller] = grid.distance[smaller], grid.examples[smaller]
+    mse = main.mse(x)
+    if recipe.prediction_change:
+        extra["mse_pc"] = mse.masked_fill(targeted, torch.nan)
+    if oracle:
+        erred = mse.where(_errs(oracle, attacker, main.examples), torch.inf)
+        extra["mse_er"] = erred.masked_fill(_errs(oracle, attacker, x), 0.0).masked_fill(targeted, torch.nan)
+    if recipe.pgd:
+        extra["mse_pgd"] = run(label, method=recipe.pgd, constraints=recipe.constraints).mse(x)
+    columns = {
+        "distance": main.distance.masked_fill(wrong, 0.0),
+        "mse": mse.masked_fill(wrong, 0.0),
+        "steps": main.steps.long(),
+    }
+    return columns | extra, main.examples, grid
+
+
+def _errs(oracle: Callable[[Tensor], Any], attacker: Attacker, images: Tensor) -> Tensor:
+    with torch.no_grad():
+        truth = torch.as_tensor(oracle(images.clone())).to(images.device)
+    if truth.shape[:1] != images.shape[:1]:
+        raise InputError(
+            f"Expected {len(images)} labels from the labelling function, got {tuple(truth.shape)}."
+        )
+    return attacker.logits(images).argmax(1) != (truth.argmax(1) if truth.ndim == 2 else truth)
+
+
+def _save(attacker: Attacker, ledger: Ledger, paths: list[Path]) -> None:
+    """Write the examples, and put what the files hold before the model once more."""
+    rows = (ledger.distance.isfinite() & (ledger.distance > 0)).nonzero()[:, 0]
+    if not len(rows):
+        return
+    levels = (ledger.examples[rows] * 255).round().to(torch.uint8)
+    read = np.stack(
+        [save_exactly(paths[row], image) for row, image in zip(rows.tolist(), levels, strict=True)]
+    )
+    again, images = ledger.blank(rows), as_float(torch.from_numpy(read), attacker.device)
+    with attacker.holding(0):
+        again.offer(again.rows, images - again.problem.x, passes=1)
+    holds = again.distance.isfinite()
+    if not holds.all():
+        raise RuntimeError(
+            f"{paths[int(rows[~holds][0])].name} does not fool the model after it is read back."
+        )

@@ -1,0 +1,100 @@
+"""A study's trained networks: they outlive their run, and so does the record of what they were trained on."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from advdim import storage
+from advdim.data.collection import Collection, Photo
+from advdim.errors import InputError, first_line
+from advdim.runs.run import SUMMARY
+from advdim.settings.common import REGIMES
+
+NETWORKS, SUFFIX = "networks", ".safetensors"
+SPLIT = "split.parquet"
+
+
+def checkpoint_name(model: str, regime: str, resolution: int) -> str:
+    return re.sub(r"[^\w.-]+", "_", f"{model}-{regime}-{resolution}{SUFFIX}")
+
+
+def regime_in_name(checkpoint: Path) -> str | None:
+    """For checkpoints that do not store their regime."""
+    match = re.search(rf"-({'|'.join(REGIMES)})-\d+(\.\w+)?$", checkpoint.stem)
+    return match[1] if match else None
+
+
+def _own_split(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(f".{SPLIT}")
+
+
+def keep_networks(folder: Path, draft: Path) -> None:
+    """Before `draft` replaces the run in `folder`, give each network that it lacks a copy of its split.
+
+    One whose name a different network is about to take gets its digest added to that name.
+    """
+    for old in sorted((folder / NETWORKS).glob(f"*{SUFFIX}")):
+        new, split = draft / NETWORKS / old.name, _own_split(old)
+        if storage.same_content(old, new):
+            continue
+        if not split.exists() and (folder / SPLIT).exists():
+            with storage.atomic(split) as scratch:
+                shutil.copyfile(folder / SPLIT, scratch)
+        if new.exists():
+            kept = old.with_suffix(f".{storage.digest_of(old)[:8]}{SUFFIX}")
+            old.replace(kept)
+            if split.exists():
+                split.replace(_own_split(kept))
+
+
+def study_fit(checkpoint: Path) -> str | None:
+    """How the study that holds `checkpoint` resized its photos, if that study still lists it."""
+    try:
+        summary = json.loads((checkpoint.resolve().parent.parent / SUMMARY).read_bytes())
+        names = {Path(network["checkpoint"]).name for network in summary["networks"]}
+        return summary["settings"]["fit"] if checkpoint.resolve().name in names else None
+    except (OSError, ValueError, KeyError, TypeError):  # the file was copied out of its study
+        return None
+
+
+def with_study_split(collection: Collection, checkpoint: Path) -> Collection | None:
+    """The photos, split as in the study that trained `checkpoint`. None if it used none of them."""
+    checkpoint = checkpoint.resolve()
+    places = [
+        _own_split(checkpoint),
+        *[checkpoint.parent.parent / SPLIT] * (checkpoint.parent.name == NETWORKS),
+    ]
+    path = next((place for place in places if place.exists()), None)
+    if path is None:
+        return None
+    try:
+        table = pd.read_parquet(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the study's split from {path}: {first_line(error)}") from error
+    by_name, by_digest = (
+        dict(zip(table.get(key, ()), table["split"], strict=False)) for key in ("file", "digest")
+    )
+
+    if any(photo.cell for photo in collection.photos):  # images in a table have no file to digest yet
+        from advdim.data.decoding import inspected
+
+        collection = inspected(collection)
+
+    def by_content(photo: Photo) -> str | None:
+        if not by_digest or not photo.path.is_file():
+            return None
+        return by_digest.get(photo.digest or storage.digest_of(photo.path))
+
+    splits = [by_content(photo) for photo in collection.photos]
+    # Names mean nothing where the content shows that it is another set. Decoded pixels cannot show that.
+    if any(splits) or not by_digest or collection.photos[0].span:
+        splits = [split or by_name.get(p.name) for split, p in zip(splits, collection.photos, strict=True)]
+    if not any(splits):
+        return None
+    unseen = None if "test" in splits else "test"
+    photos = [replace(p, split=split or unseen) for split, p in zip(splits, collection.photos, strict=True)]
+    return replace(collection, photos=photos)

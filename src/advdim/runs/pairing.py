@@ -1,0 +1,75 @@
+"""Two runs side by side: which of their photos are the same, and what else sets them apart."""
+
+from typing import Any
+
+import pandas as pd
+
+from advdim.analysis.curves import untargeted
+from advdim.errors import InputError
+from advdim.runs.run import Run
+
+ATTACK = ("method", "norm", "effort", "step", "queries")
+PREPROCESSING = ("fit", "sizes", "mean", "std", "defense", "jpeg_quality")
+FIRST_ATTACK = "3"  # the revision of the attack in runs that do not record it
+
+
+def check_comparable(run: Run) -> None:
+    if run.summary["kind"] not in ("measure", "study") or "samples" not in run.tables:
+        raise InputError(f"{run.folder} has no rows of a measure or study run to compare.")
+
+
+def _digests(run: Run) -> pd.Series | None:
+    """By file name. Version 0.1.0 stored none."""
+    table = run.tables.get("photos", run.tables.get("split", pd.DataFrame()))
+    if "digest" not in table:
+        return None
+    table = table[table["file"].isin(run.samples["file"])].drop_duplicates("file").sort_values("file")
+    copy = table.groupby("digest").cumcount().astype(str)  # so that copies of one photo pair one to one
+    return (table["digest"] + "-" + copy).set_axis(table["file"])
+
+
+def identified(first: Run, second: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Both runs' untargeted rows with the column `photo`: its content if both know it, or else its name."""
+    sides = [(untargeted(run.samples), _digests(run)) for run in (first, second)]
+    known = all(digests is not None for _, digests in sides)
+    a, b = (
+        rows.assign(photo=rows["file"].map(digests) if known else rows["file"]) for rows, digests in sides
+    )
+    return a, b
+
+
+def differences(first: Run, second: Run) -> dict[str, str]:
+    """In words, under the keys "attack", "photos" and "preprocessing", where the runs differ in them."""
+
+    def described(run: Run) -> dict[str, Any]:
+        settings = run.summary["settings"]
+        revision = run.summary["versions"].get("attack", FIRST_ATTACK)
+        quality = settings.get("jpeg_quality") if settings.get("defense") == "jpeg" else None
+        resize = run.summary["data"].get("resize", settings["fit"])
+        return settings | {"jpeg_quality": quality, "revision": revision, "fit": resize}
+
+    a, b = described(first), described(second)
+
+    def changed(keys: tuple[str, ...]) -> str:
+        return ", ".join(
+            f"{key} {b.get(key) or 'none'} against {a.get(key) or 'none'}"
+            for key in keys
+            if a.get(key) != b.get(key)
+        )
+
+    found = {
+        "attack": changed((*ATTACK, "revision")),
+        "photos": _other_photos(first, second),
+        "preprocessing": changed(PREPROCESSING),
+    }
+    return {aspect: words for aspect, words in found.items() if words}
+
+
+def _other_photos(first: Run, second: Run) -> str:
+    a, b = (set(rows["photo"]) for rows in identified(first, second))
+    if a != b:
+        return f"{len(a & b)} are shared, of {len(b)} against {len(a)}"
+    by_name = _digests(first) is None or _digests(second) is None
+    if by_name and first.summary["data"]["fingerprint"] != second.summary["data"]["fingerprint"]:
+        return "their fingerprints are not the same, and they were matched by name"
+    return ""

@@ -1,0 +1,135 @@
+"""A run on disk: writing its summary and rows, and opening them again with no model at hand."""
+
+import html
+import json
+import math
+import platform
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from advdim import storage
+from advdim.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+# By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
+# work is not reused.
+REVISIONS = {"attack": 4}
+MARKER, WORK = ".advdim", "work"
+SUMMARY, REPORT = "summary.json", "report.html"
+
+
+class NewerFormatError(InputError):
+    pass
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    folder: Path
+    summary: dict[str, Any]
+    tables: dict[str, pd.DataFrame]  # "samples", and whichever other row tables the run has
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        return self.tables["samples"]
+
+    @property
+    def report(self) -> Path:
+        return self.folder / REPORT
+
+    @property
+    def ok(self) -> bool:
+        """False if a job failed, or if a release gate was set and has not passed."""
+        return not self.summary.get("failures") and bool(self.summary.get("gate", {}).get("passed", True))
+
+    def __repr__(self) -> str:
+        return f"{self.summary.get('answer', '')} Report: {self.report}"
+
+    def _repr_html_(self) -> str:
+        results = pd.DataFrame(self.summary.get("results", [])).to_html(
+            index=False, float_format="{:.3g}".format
+        )
+        return f"<p>{html.escape(repr(self))}</p>{results}"
+
+
+def replace_outputs(draft: Path, group: str, written: list[Path]) -> None:
+    """List `written` as the files of `group`. When the draft is published, the group's earlier files go."""
+    names = sorted(path.relative_to(draft).as_posix() for path in written)
+    storage.write_text(draft / MARKER / f"{group}.json", json.dumps(names))
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON has no infinity and no NaN: both become null."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)) else value
+
+
+def write_rows(path: Path, rows: pd.DataFrame) -> None:
+    with storage.atomic(path) as scratch:
+        rows.to_parquet(scratch, index=False)
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    text = json.dumps(plain(summary), indent=2, ensure_ascii=False, allow_nan=False)
+    storage.write_text(folder / SUMMARY, text + "\n")
+
+
+def write_run(folder: Path, kind: str, summary: dict[str, Any], tables: dict[str, pd.DataFrame]) -> Run:
+    packages = ("advdim", "torch", "torchvision", "timm", "numpy", "pillow")
+    versions = {name: version(name) for name in packages} | {"python": platform.python_version()}
+    versions["attack"] = str(REVISIONS["attack"])
+    tables = {name: rows for name, rows in tables.items() if len(rows)}
+    for name, rows in tables.items():
+        write_rows(folder / f"{name}.parquet", rows)
+    replace_outputs(folder, "rows", [folder / f"{name}.parquet" for name in tables])
+    head = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions, "tables": list(tables)}
+    run = Run(folder, plain(head | summary), tables)
+    write_summary(folder, run.summary)
+    return run
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / SUMMARY
+    if not path.is_file():
+        raise InputError(f"{folder} is not a finished run: it has no {SUMMARY}.")
+    try:
+        summary = json.loads(path.read_text(encoding="utf-8"))
+        newer = summary["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the summary of a run: {first_line(error)}") from error
+    if newer:
+        raise NewerFormatError(
+            f"{folder} has format version {summary['format_version']}, from a newer advdim. This one reads "
+            f"up to {FORMAT_VERSION}: upgrade it."
+        )
+    return summary
+
+
+def check_format(folder: Path) -> None:
+    """Refuse to write over a newer advdim's run. A summary that is missing or damaged may be replaced."""
+    try:
+        read_summary(folder)
+    except NewerFormatError:
+        raise
+    except InputError:
+        return
+
+
+def open_run(folder: str | Path) -> Run:
+    """A finished run, with its summary and its rows."""
+    folder = Path(folder).expanduser()
+    summary = read_summary(folder)
+    try:
+        return Run(
+            folder, summary, {name: pd.read_parquet(folder / f"{name}.parquet") for name in summary["tables"]}
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"The rows in {folder} cannot be read: {first_line(error)}") from error

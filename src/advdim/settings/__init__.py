@@ -1,0 +1,1 @@
+"""What a run does, validated once, whether it comes from a TOML file, the command line or Python."""

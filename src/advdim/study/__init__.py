@@ -1,1 +1,0 @@
-"""Settings, the job plan, the run folder and execution."""

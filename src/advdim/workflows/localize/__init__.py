@@ -1,0 +1,1 @@
+"""`advdim localize`."""

@@ -1,0 +1,25 @@
+"""`advdim.run_localize`."""
+
+from typing import Any
+
+from advdim.report.build import write_report
+from advdim.runs.folder import claimed
+from advdim.runs.run import Run
+from advdim.settings.common import validated
+from advdim.workflows.arguments import from_memory, name_of_images
+from advdim.workflows.localize.settings import LocalizeSettings
+from advdim.workflows.place import photo_paths, run_folder
+
+
+def run_localize(images: Any, **options: Any) -> Run:
+    """Estimate how localized and how separated the classes of `images` are, at each resolution."""
+    settings = validated(LocalizeSettings, options | {"images": name_of_images(images)})
+    folder = run_folder("localize", settings.out, settings.images)
+
+    from advdim.workflows.localize import work as localizing
+
+    with from_memory(images, settings) as given:
+        collection, resolutions = localizing.checked(settings, given)
+        with claimed(folder, "localize", photo_paths(collection)) as claim:
+            run = localizing.localize_into(claim.draft, claim.work, settings, collection, resolutions)
+            return claim.publish(write_report(run))

@@ -1,0 +1,31 @@
+"""`advdim.build_report`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from advdim.errors import InputError
+from advdim.report.build import write_report
+from advdim.report.comparison import compare_runs
+from advdim.runs.folder import claimed
+from advdim.runs.run import Run, open_run, write_run
+from advdim.workflows.place import run_folder
+
+
+def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
+    """Rebuild one run's report from its rows, or compare several runs with the first, image by image."""
+    runs = [open_run(folder) for folder in folders]
+    if len(runs) > 1:
+        folder = run_folder("comparison", (out and str(out)) or None, *map(str, folders))
+        summary, tables = compare_runs(runs)
+    elif out and Path(out).resolve() != runs[0].folder.resolve():
+        summary, tables = runs[0].summary, runs[0].tables
+        folder = run_folder(summary["kind"], str(out))
+        if (folder / "summary.json").exists():
+            raise InputError(f"{folder} already holds a run. Choose another folder with --out.")
+    else:
+        with claimed(runs[0].folder, runs[0].summary["kind"], finished=True) as claim:
+            run = write_report(replace(open_run(claim.folder), folder=claim.draft))
+            claim.commit()
+            return replace(run, folder=claim.folder)
+    with claimed(folder, summary["kind"]) as claim:
+        return claim.publish(write_report(write_run(claim.draft, summary["kind"], summary, tables)))

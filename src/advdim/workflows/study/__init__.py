@@ -1,0 +1,1 @@
+"""`advdim study` and `advdim demo`."""

@@ -1,0 +1,65 @@
+"""`advdim.run_study`, its dry run and the demo."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from advdim.report.build import write_report
+from advdim.runs.folder import claimed
+from advdim.runs.run import WORK, Run
+from advdim.workflows.arguments import from_memory, name_of_images
+from advdim.workflows.place import photo_paths, run_folder
+from advdim.workflows.study.settings import study_settings
+
+
+def run_study(source: Any, **options: Any) -> Run:
+    """Train and attack networks at each resolution. `source` is the images, or a TOML file of settings."""
+    settings = study_settings(name_of_images(source), options)
+    folder = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml"))
+
+    from advdim.data.ladder import build_ladder
+    from advdim.jobs.cluster import pool_for
+    from advdim.workflows.study import work as study
+    from advdim.workflows.study.plan import Plan
+
+    with from_memory(source, settings) as given:
+        settings, device, collection, resolutions = study.checked(settings, given)
+        with (
+            claimed(folder, "study", photo_paths(collection)) as claim,
+            pool_for(settings, device, claim.work, []) as pool,
+        ):
+            ladder = build_ladder(
+                collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
+            )
+            plan = Plan(settings, ladder, claim.work, device)
+            return claim.publish(write_report(study.study_into(claim.draft, plan, pool)))
+
+
+def plan_study(source: Any, **options: Any) -> pd.DataFrame:
+    """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
+    settings = study_settings(name_of_images(source), options)
+    work = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml")) / WORK
+
+    from advdim.data.ladder import foreseen_ladder
+    from advdim.workflows.study import work as study
+    from advdim.workflows.study.estimate import estimate
+    from advdim.workflows.study.plan import Plan
+
+    with from_memory(source, settings) as given:
+        settings, device, collection, resolutions = study.checked(settings, given)
+    ladder = foreseen_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
+    return estimate(study.all_jobs(Plan(settings, ladder, work, device)), device)
+
+
+def run_demo(out: str | None = None, **options: Any) -> Run:
+    """A study of synthetic shapes that the package renders itself."""
+    from advdim import storage
+    from advdim.data import synthetic
+
+    folder = run_folder("study", out or "runs/demo")
+    images = storage.cache_folder() / f"synthetic-shapes-{storage.digest_of(Path(synthetic.__file__))[:8]}"
+    synthetic.render_set(images, per_class=140, seed=0)
+    return run_study(
+        images, **{"out": folder, "resolutions": [64, 128, 256], "epochs": 4, "synthetic": True} | options
+    )

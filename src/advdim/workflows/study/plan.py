@@ -1,0 +1,212 @@
+"""A study as jobs: train each network, then attack it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from advdim import devices, storage
+from advdim.data.collection import Photo, sample
+from advdim.data.ladder import Ladder
+from advdim.jobs import attacking, denoising
+from advdim.jobs.attacking import Subject, Workbench
+from advdim.jobs.job import PROGRESS, Job, job_folder
+from advdim.models import backbones
+from advdim.models.checkpoint import load_checkpoint, save_checkpoint
+from advdim.models.defenses import defend
+from advdim.training.adversarial import PAPER_REACH, Recipe
+from advdim.training.examples import Examples
+from advdim.training.finetune import default_epochs, finetune
+from advdim.workflows.study.settings import StudySettings
+
+NETWORK = "network.safetensors"
+VALIDATION_IMAGES = 200  # attacked to choose the most robust network
+Pixels = Callable[[np.ndarray], np.ndarray]  # rows of the ladder to images
+
+
+@dataclass(frozen=True)
+class NetworkJobs:
+    subject: Subject
+    training: Job
+    tuning: Job | None
+    validation: list[Job]
+    untargeted: list[Job]
+    targeted: list[Job]
+
+
+@dataclass
+class Plan:
+    settings: StudySettings
+    ladder: Ladder
+    work: Path
+    device: torch.device
+    bench: Workbench = field(default_factory=Workbench)
+
+    @cached_property
+    def tested(self) -> list[Photo]:
+        return sample(self.ladder.photos("test"), self.settings.limit, self.settings.seed)
+
+    @cached_property
+    def targets(self) -> list[int]:
+        return attacking.choose_targets(
+            self.settings.targets, len(self.ladder.collection.classes), self.settings.seed
+        )
+
+    def examples(self, pixels: Pixels, split: str) -> Examples:
+        photos = self.ladder.photos(split)
+        rows = self.ladder.rows_of(photos)
+        return Examples(lambda at: pixels(rows[at]), self.ladder.labels_of(photos), self.device)
+
+    def rung(self, resolution: int) -> Pixels:
+        return self.ladder.rungs[resolution].__getitem__
+
+    @cached_property
+    def denoiser(self) -> Job:
+        """Trained once, on the lowest rung: a rung added above it then leaves the denoiser as it is."""
+        lowest = min(self.ladder.rungs)
+        return denoising.denoiser_job(
+            self.work,
+            self.settings.denoiser,
+            (self.ladder.key, lowest),
+            lambda: self.examples(self.rung(lowest), "train"),
+            lambda: self.examples(self.rung(lowest), "validation"),
+            self.device,
+            self.settings.seed,
+        )
+
+    def training(
+        self, backbone: str, resolution: int, regime: str, pixels: Pixels | None = None, source: object = None
+    ) -> Job:
+        """`pixels` replaces the rung as the training images, and `source` is its key."""
+        settings, classes = self.settings, self.ladder.collection.classes
+        pixels = pixels or self.rung(resolution)
+        count = len(self.ladder.photos("train"))
+        further = settings.further_epochs if regime != "standard" else None
+        epochs = further or settings.epochs or default_epochs(regime, count)
+        needs: tuple[Job, ...] = (
+            () if regime == "standard" else (self.training(backbone, resolution, "standard"),)
+        )
+        needs += (self.denoiser,) * (regime == "denoise")
+        recipe = (
+            Recipe(settings.adversarial.recipe, settings.adversarial.reach or PAPER_REACH)
+            if regime == "adversarial"
+            else None
+        )
+
+        def train(folder: Path) -> dict[str, Any]:
+            with devices.seeded(settings.seed, self.device):
+                if needs:
+                    model = load_checkpoint(needs[0].folder / NETWORK)
+                else:
+                    model = backbones.build(
+                        backbone, classes, resolution, frozen=backbone in backbones.FROZEN, pretrained=True
+                    )
+            if regime in ("jpeg", "denoise"):
+                model = defend(
+                    model, regime, quality=settings.jpeg_quality, denoiser=needs[-1].folder / denoising.FILE
+                )
+            notes = finetune(
+                model,
+                self.examples(pixels, "train"),
+                self.examples(pixels, "validation"),
+                epochs=epochs,
+                further=bool(needs),
+                recipe=recipe,
+                rate=settings.learning_rate,
+                seed=settings.seed,
+                progress_file=folder / PROGRESS,
+            )
+            save_checkpoint(folder / NETWORK, model, backbone, regime=regime)
+            dimension = 3 * resolution**2
+            return notes | ({"reach_mse": recipe.radius(dimension) ** 2 / dimension} if recipe else {})
+
+        defense = settings.jpeg_quality if regime == "jpeg" else recipe
+        parts = (
+            self.ladder.key,
+            settings.seed,
+            backbone,
+            resolution,
+            regime,
+            epochs,
+            settings.learning_rate,
+            defense,
+            source,
+        )
+        folder = job_folder(self.work, "train", *parts, [need.key for need in needs], self.device.type)
+        passes = 2.2 * epochs if not recipe else epochs * (4.4 + (4 if recipe.name == "fast" else 80))
+        cost = count * (0.6 if backbone in backbones.FROZEN and not recipe else passes)
+        return Job(
+            f"Train: {backbone}, {regime}, {resolution} px",
+            folder,
+            train,
+            needs,
+            cost,
+            (backbone, resolution),
+        )
+
+    def subject(
+        self, backbone: str, regime: str, resolution: int, training: Job, pixels: Pixels | None = None
+    ) -> Subject:
+        source = pixels or self.rung(resolution)
+
+        def read(photos: Sequence[Photo]) -> tuple[np.ndarray, dict[str, str]]:
+            return source(self.ladder.rows_of(photos)), {}
+
+        outputs = {name: index for index, name in enumerate(self.ladder.collection.classes)}
+        return Subject(
+            backbone,
+            regime,
+            resolution,
+            storage.key_of(training.key, regime, resolution),
+            lambda: load_checkpoint(training.folder / NETWORK).to(self.device),
+            read,
+            self.ladder.photos("train")[0],
+            outputs,
+            self.device,
+            (training,),
+        )
+
+    @cached_property
+    def networks(self) -> list[NetworkJobs]:
+        settings = self.settings
+        return [
+            self._network(b, regime, r)
+            for r in self.ladder.rungs
+            for b in settings.backbones
+            for regime in settings.regimes
+        ]
+
+    def _network(self, backbone: str, regime: str, resolution: int) -> NetworkJobs:
+        settings, shared = self.settings, (self.bench, self.work)
+        training = self.training(backbone, resolution, regime)
+        subject = self.subject(backbone, regime, resolution, training)
+        recipe = attacking.recipe_of(settings)
+        held_out = sample(
+            self.ladder.photos("validation"),
+            settings.validation_limit or min(settings.limit or VALIDATION_IMAGES, VALIDATION_IMAGES),
+            settings.seed,
+        )
+        tuning = (
+            attacking.tuning_job(*shared, subject, held_out, settings.seed)
+            if settings.step == "tune"
+            else None
+        )
+        validation, targeted = [], []
+        if len(settings.backbones) * len(settings.regimes) > 1:
+            tuned = tuning if settings.method == "pgd" else None
+            validation = attacking.attack_jobs(
+                *shared, subject, held_out, recipe.bare(), purpose="Validate", tuning=tuned
+            )
+        untargeted = attacking.attack_jobs(
+            *shared, subject, self.tested, recipe, tuning=tuning, save=settings.save_examples
+        )
+        if self.targets:
+            aimed = recipe.toward(self.targets, save=settings.save_examples)
+            targeted = attacking.attack_jobs(
+                *shared, subject, self.tested, aimed, purpose="Targets", save=settings.save_examples
+            )
+        return NetworkJobs(subject, training, tuning, validation, untargeted, targeted)

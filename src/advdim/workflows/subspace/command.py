@@ -1,0 +1,31 @@
+"""`advdim.run_subspace`."""
+
+from typing import Any
+
+from advdim.jobs.job import forget_results
+from advdim.report.build import write_report
+from advdim.runs.folder import claimed
+from advdim.runs.run import Run
+from advdim.settings.common import validated
+from advdim.workflows.arguments import named
+from advdim.workflows.place import photo_paths, run_folder
+from advdim.workflows.subspace.settings import SubspaceSettings
+
+
+def run_subspace(model: Any, images: Any, labels: Any = None, **options: Any) -> Run:
+    """Attack `model` inside subspaces of several sizes, and hold the results against the theory."""
+    model, transform, options = named(model, images, options)
+    settings = validated(SubspaceSettings, options)
+    folder = run_folder("subspace", settings.out, settings.model, settings.weights or "", settings.images)
+
+    from advdim.workflows.subspace import work as subspace
+    from advdim.workflows.target.preparing import prepared
+    from advdim.workflows.target.reuse import source_key
+
+    with prepared(settings, model, images, labels, transform, spare=subspace.FITTING_IMAGES) as target:
+        rungs = subspace.rungs_of(settings, target)
+        with claimed(folder, "subspace", photo_paths(target.collection)) as claim:
+            if not target.source or (settings.surrogate and not source_key(settings.surrogate)):
+                forget_results(claim.work)
+            run = subspace.subspace_into(claim.draft, claim.work, settings, target, rungs)
+            return claim.publish(write_report(run))

@@ -1,0 +1,1 @@
+"""A user's own model and photos, made ready for a workflow."""
