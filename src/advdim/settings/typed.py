@@ -1,8 +1,11 @@
 """Settings as people type them: lists, numbers and sizes."""
 
+import math
 import re
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from advdim.errors import InputError
 from advdim.limits import check_resolution
@@ -42,3 +45,41 @@ def with_sizes(given: Any) -> Any:
     if len(set(map(str, resolutions))) < len(resolutions):
         raise InputError("Resolutions go by their short side, so two of them cannot share it.")
     return given | {"resolutions": resolutions, "sizes": sorted(sizes.values())}
+
+
+def as_budgets(value: Any) -> list[float]:
+    """One budget or several, in ascending order: 0.5, "4/255, 8/255", or a list of either."""
+    text = re.sub(r"\s*/\s*", "/", value) if isinstance(value, str) else None
+    if text and re.search(r"(?<![\d./])0,\d+(?![\d./])", text):
+        raise InputError(
+            f"eps: {value!r} could be one budget or two. Write decimals with a point, as in 0.5."
+        )
+    try:  # a numerator may have decimals, as in 0.5/255
+        words = re.findall(r"[^\s,;()\[\]]+", text) if text is not None else as_numbers(value)
+        parts = [[float(part) for part in str(word).split("/", 1)] for word in words]
+        budgets = {part[0] / (part[1] if part[1:] else 1) for part in parts}
+    except (TypeError, ValueError, ZeroDivisionError):
+        budgets = set()
+    if not budgets or not all(0 <= eps < math.inf for eps in budgets):
+        raise InputError(f"eps: expected sizes of 0 or more, such as 0.5 or 4/255,8/255, got {value!r}.")
+    return sorted(budgets)
+
+
+def as_budget(value: Any) -> float:
+    first, *others = as_budgets(value)
+    if others or not first:
+        raise InputError(f"eps: expected one size above 0, such as 0.5 or 8/255, got {value!r}.")
+    return first
+
+
+def check_budgets(budgets: list[float], norm: str) -> None:
+    """Pixels run from 0 to 1, so such a budget was meant in levels of 255."""
+    if norm == "linf" and (largest := max(budgets, default=0)) >= 1:
+        raise InputError(
+            f"eps {largest:g} in linf would allow any image at all, since pixels lie in [0,1]. "
+            f"Did you mean {largest:g}/255?"
+        )
+
+
+Budget = Annotated[float, BeforeValidator(as_budget)]
+Budgets = Annotated[list[float], BeforeValidator(as_budgets)]

@@ -1,0 +1,45 @@
+"""Robust accuracy at a budget, from the distances of the examples found."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import betaincinv
+
+# What float32 adds to a change of exactly the budget: in summing its norm, and in adding it to a pixel.
+RELATIVE_SLACK, ABSOLUTE_SLACK = 1e-5, 1e-7
+
+
+def within(distance: Any, eps: Any) -> Any:
+    """Whether each distance fits the budget. Both may be numbers, arrays or tensors."""
+    return distance <= eps * (1 + RELATIVE_SLACK) + ABSOLUTE_SLACK
+
+
+@dataclass(frozen=True)
+class Share:
+    """A share of images and its exact 95% interval (Clopper-Pearson); NaN if there was no image."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        if math.isnan(self.value):
+            return "no images"
+        return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
+
+
+def share_of(hits: int, count: int) -> Share:
+    if not count:
+        return Share(math.nan, math.nan, math.nan)
+    low = betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
+    high = betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
+    return Share(hits / count, float(low), float(high))
+
+
+def robust_share(distances: ArrayLike, eps: float) -> Share:
+    """Of all images. One that is misclassified has distance 0, and one with no example infinity."""
+    values = np.asarray(distances, dtype=float)
+    return share_of(int((~within(values, eps) & ~np.isnan(values)).sum()), len(values))
