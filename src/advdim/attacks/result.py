@@ -1,16 +1,24 @@
 """What `attack` returns."""
 
-import html
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from advdim.attacks.findings import FINDINGS, Verdict, audit_sentence
+from advdim.bounds.budget import robust_share
 from advdim.bounds.quantile import Estimate, quantile
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+SHOWN_RATES = (0.1, 0.5, 0.9)  # in a notebook
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +51,20 @@ class AttackResult:
 
     def robust_accuracy(self, budget: float) -> float:
         """The share of all images that are not fooled within `budget`, in this result's norm."""
-        return float((self.distance > budget * (1 + 1e-5)).double().mean())
+        return robust_share(self.distance.cpu().numpy(), budget).value
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each image, in the order given."""
+        import pandas as pd
+
+        names = ("prediction", "attacked", "success", "distance", "mse", "steps")
+        return pd.DataFrame({name: getattr(self, name).cpu().numpy() for name in names}).rename_axis("image")
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """`robust_accuracy` against the budget, with its 95% band."""
+        from advdim.plots.accuracy import Curve, accuracy_figure
+
+        return accuracy_figure([Curve(self.distance.cpu().numpy())], self.norm, up="Images not fooled", ax=ax)
 
     def save(self, folder: str | Path, *, suffix: str = ".png") -> list[Path]:
         """Write each successful example losslessly, named by its index."""
@@ -69,4 +90,13 @@ class AttackResult:
         return "\n".join(lines + [" ".join(FINDINGS[name]) for name in self.findings])
 
     def _repr_html_(self) -> str:
-        return "<br>".join(html.escape(line) for line in repr(self).splitlines())
+        import pandas as pd
+
+        from advdim.plots.notebook import as_html
+
+        sizes = {f"{self.norm} distance": self.distance_at, "MSE": self.mse_at}
+        table = pd.DataFrame(
+            {"To fool": f"{rate:.0%}"} | {name: str(size(rate)) for name, size in sizes.items()}
+            for rate in SHOWN_RATES
+        )
+        return as_html(repr(self), table)

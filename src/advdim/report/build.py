@@ -5,12 +5,12 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-import matplotlib.style
 from jinja2 import Environment, PackageLoader
 
 from advdim import storage
+from advdim.plots import style
 from advdim.progress import bar
-from advdim.report import comparison, formats, localization, robustness, style, subspace
+from advdim.report import comparison, formats, localization, robustness, subspace
 from advdim.report.blocks import Plot, Table
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
 
@@ -56,7 +56,7 @@ def write_report(run: Run) -> Run:
 
 def _draw(plot: Plot, folder: Path) -> list[Path]:
     paths = [folder / f"{plot.name}.{suffix}" for suffix in ("pdf", "png")]
-    with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
+    with style.applied(), warnings.catch_warnings():
         # A glyph that the font lacks, or a panel with nothing to show, is no reason to alarm the user.
         warnings.simplefilter("ignore", UserWarning)
         figure = plot.draw()

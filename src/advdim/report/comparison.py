@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from advdim.analysis import curves
 from advdim.analysis.comparison import both_right, paired_results, paired_rows
 from advdim.errors import InputError
-from advdim.report import style
+from advdim.plots import style
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.formats import accuracy, distance, interval, percent, text
 from advdim.runs import pairing

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from advdim.analysis import curves
 from advdim.analysis.bootstrap import Resampling, columns
 from advdim.analysis.scaling import exponents
-from advdim.report import style
+from advdim.plots import style
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import accuracy, distance_interval, interval, percent, text
 from advdim.report.untargeted import plot_series

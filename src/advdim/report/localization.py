@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from advdim import bounds
 from advdim.analysis import curves
 from advdim.bounds.quantile import quantile
-from advdim.report import account, style
+from advdim.plots import style
+from advdim.report import account
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.formats import distance, fixed, percent, text
 from advdim.runs.run import Run

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from advdim.analysis.curves import NETWORK, untargeted
-from advdim.report import style
+from advdim.plots import style
 
 ROWS = 6
 

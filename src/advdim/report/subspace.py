@@ -12,7 +12,8 @@ from advdim import bounds
 from advdim.analysis import curves, viability
 from advdim.analysis.targeted import pools
 from advdim.bounds.quantile import quantile
-from advdim.report import account, style
+from advdim.plots import style
+from advdim.report import account
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.checks import checks
 from advdim.report.formats import fixed, interval, number, percent, text

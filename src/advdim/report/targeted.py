@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from advdim.analysis import curves, targeted
 from advdim.bounds.quantile import show
-from advdim.report import style
+from advdim.plots import style
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import distance, distance_interval, fixed, interval, network_columns, percent, text
 

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from advdim.analysis import curves
 from advdim.analysis.comparison import pgd_table
 from advdim.bounds.quantile import show
-from advdim.report import formats, style
+from advdim.plots import style
+from advdim.report import formats
 from advdim.report.blocks import Cell, Plot, Section, Table
 from advdim.report.formats import distance, distance_interval, fixed, interval, network_columns, percent, text
 

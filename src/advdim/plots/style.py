@@ -1,9 +1,12 @@
 """The look that all figures share: small, plain, and legible in print and to color-blind readers."""
 
+import io
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
+import matplotlib.style
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -26,6 +29,20 @@ RC: Any = {
 }
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 STROKES = (("-", "o"), ("--", "s"), ("-.", "^"), (":", "D"))
+LEGEND_LINE = 0.17  # inches
+
+
+class ShownFigure(Figure):
+    """A notebook shows it, though pyplot does not know it."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png", dpi=110)
+        return picture.getvalue()
+
+
+def applied() -> AbstractContextManager[None]:
+    return matplotlib.style.context(["default", RC])
 
 
 def panels(
@@ -33,7 +50,7 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = Figure((7.2 if columns > 1 else 6.0, height * rows), layout="constrained")
+    figure = ShownFigure((7.2 if columns > 1 else 6.0, height * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for spare in axes[count:]:
         spare.remove()
@@ -42,6 +59,10 @@ def panels(
 
 def color(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
+
+
+def stroke(index: int) -> str:
+    return STROKES[index % len(STROKES)][0]
 
 
 def ramp(count: int) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Drawing from plain arrays, for reports and for results in a notebook."""
