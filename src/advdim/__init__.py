@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from advdim import bounds as bounds
     from advdim.analysis.localization import localize as localize
+    from advdim.attacks.accuracy import robust_accuracy as robust_accuracy
     from advdim.attacks.api import attack as attack
     from advdim.attacks.constraints import subspaces as subspaces
     from advdim.loading import load_images as load_images
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 _MODULES = {"bounds": "bounds", "subspaces": "attacks.constraints.subspaces"}
 _NAMES = {
     "attack": "attacks.api",
+    "robust_accuracy": "attacks.accuracy",
+    "RobustAccuracy": "attacks.accuracy",
     "tune_step": "attacks.api",
     "AttackResult": "attacks.result",
     "PGD": "attacks.algorithms.pgd",

@@ -73,8 +73,7 @@ def attack(
         device: By default the model's own.
         batch_size: By default found from the model's memory needs.
     """
-    if not callable(model):
-        raise InputError(f"Expected a model to call, got {type(model).__name__}. See advdim.load_model.")
+    check_callable(model)
     if subspace is not None and not isinstance(subspace, subspaces.Subspace):
         subspace = subspaces.basis(subspace)
     constraints = Constraints(choose("norm", norm, NORMS), quantize, subspace, box)
@@ -83,16 +82,40 @@ def attack(
         raise InputError("effort applies to method 'auto' only.")
     if target is not None and as_tensor(target, "target").ndim:
         refuse_shuffled(images, "targets")
-    streamed = is_stream(images)
+    streamed = is_stream(images)  # and so is read into a tensor of our own
     images, labels = model_inputs(model, images, labels, keep_bytes=quantize, box=box)
+    options = {"target": target, "method": method, "in_place": streamed}
+    return run_attack(model, images, labels, constraints, Scope(effort), device, batch_size, seed, **options)
+
+
+def check_callable(model: Any) -> None:
+    if not callable(model):
+        raise InputError(f"Expected a model to call, got {type(model).__name__}. See advdim.load_model.")
+
+
+def run_attack(
+    model: Model,
+    images: Tensor,
+    labels: Any,
+    constraints: Constraints,
+    scope: Scope,
+    device: str | torch.device | None,
+    batch_size: int | None,
+    seed: int,
+    *,
+    target: Any = None,
+    method: Method = "auto",
+    in_place: bool = False,
+) -> AttackResult:
+    """Attack checked `images`, a chunk at a time. `in_place`, each example takes its image's place."""
+    quantize, box = constraints.quantize, constraints.box
     where = devices.resolve(device or device_of(model) or images.device)
 
     count, home = len(images), images.device
     keep_bytes = quantize and images.dtype == torch.uint8
     with torch.inference_mode(False):
-        # A stream was read into a tensor of our own, where each example can take its image's place.
         kind = torch.uint8 if keep_bytes else torch.float32
-        adversarial = images if streamed else torch.empty(images.shape, dtype=kind, device=home)
+        adversarial = images if in_place else torch.empty(images.shape, dtype=kind, device=home)
         distance, mse, steps = (torch.zeros(count, device=home) for _ in range(3))
         prediction = torch.zeros(count, dtype=torch.long, device=home)
         attacked = prediction > 0
@@ -123,7 +146,7 @@ def attack(
                     logits=logits,
                     method=method,
                     constraints=constraints,
-                    scope=Scope(effort, len(x) / count, shared(verdict)),
+                    scope=replace(scope, share=len(x) / count, verdict=shared(verdict)),
                     seed=seed,
                 )
                 verdict = ledger.notes.get("audit", verdict)

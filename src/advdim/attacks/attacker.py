@@ -11,6 +11,7 @@ from torch import Tensor
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method, resolve_method
 from advdim.attacks.auto import Scope, auto
+from advdim.attacks.budgeted import within_budgets
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.audit import spot_check
 from advdim.attacks.diagnostics.diagnosis import diagnose
@@ -126,6 +127,9 @@ class Attacker:
                 if scope.spot_check and not guide and spot_check(ledger, rows, keep=False):
                     ledger.findings["outdone"] = len(rows)
             elif len(rows):
-                auto(ledger, rows, scope, guide)
+                if scope.least:
+                    auto(ledger, rows, scope, guide)
+                if scope.budgets and not guide:
+                    within_budgets(ledger, rows, scope)
             ledger.remeasure(images, ledger.rows[rounded])
             return ledger

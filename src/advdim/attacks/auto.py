@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -56,6 +57,8 @@ class Scope:
     share: float = 1.0  # of the job's attacks that are at hand
     verdict: Verdict | None = None  # of an audit of other images of the job
     spot_check: bool = False  # reports get one
+    budgets: tuple[float, ...] = ()  # at which robust accuracy is asked for
+    least: bool = True  # whether the least distances are wanted too
 
 
 def auto(ledger: Ledger, rows: Tensor, scope: Scope, guide: Ledger | None = None) -> None:
@@ -64,14 +67,8 @@ def auto(ledger: Ledger, rows: Tensor, scope: Scope, guide: Ledger | None = None
     if "no_gradient" in diagnosis.findings:
         _gradient_free(ledger, rows)
         return
-    search = Restarts(
-        ledger, Search(diagnosis.affine, "random" in diagnosis.findings), scope.effort == "thorough"
-    )
-    effort = _effort(ledger, scope.effort)
-
-    def remedy(some: Tensor, search: Restarts = search) -> None:
-        search(some, REMEDIES * (L0_REPEATS if ledger.constraints.norm == "l0" else 1))
-        search(ledger.held(some), POLISH)
+    search, effort = restarts_for(ledger, scope), _effort(ledger, scope.effort)
+    remedy = partial(remedies, search)
 
     # 1. Search each image. The largest margins take the most steps, so they start first.
     rows = rows[ledger.problem.clean_margin[rows].argsort(descending=True, stable=True)]
@@ -86,14 +83,14 @@ def auto(ledger: Ledger, rows: Tensor, scope: Scope, guide: Ledger | None = None
         ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
         search(failed if inside else failed[:0], PROBES)
         if not inside or len(ledger.held(failed)):
-            remedy(failed, replace(search, exact=True))  # half precision may have been the cause
+            remedies(replace(search, exact=True), failed)  # half precision may have been the cause
     if "misleading" in diagnosis.findings:
         _gradient_free(ledger, rows)
     elif not inside:
         _gradient_free(ledger, ledger.missing(rows))
 
     # 3. Audit a sample from other starts. While that would change the answer, every image gets the remedies.
-    held = ledger.held(rows)
+    held = ledger.unsettled(ledger.held(rows))
     if len(held) and not guide:
         rounds = scope.verdict["rounds"] if scope.verdict else 0
         for _ in range(rounds + ("ranked" in diagnosis.findings)):
@@ -110,8 +107,21 @@ def auto(ledger: Ledger, rows: Tensor, scope: Scope, guide: Ledger | None = None
             _gradient_free(ledger, held if audit.spot_check(ledger, held) else held[:0])
 
     # 4. Give further steps to the images that decide the median and MSE90.
-    if scope.effort != "quick" and not diagnosis.affine:
+    if scope.least and scope.effort != "quick" and not diagnosis.affine:
         search(_decisive(ledger, rows, scope.share), DECISIVE)
+
+
+def restarts_for(ledger: Ledger, scope: Scope) -> Restarts:
+    diagnosis = ledger.ready.diagnosis
+    return Restarts(
+        ledger, Search(diagnosis.affine, "random" in diagnosis.findings), scope.effort == "thorough"
+    )
+
+
+def remedies(search: Restarts, rows: Tensor) -> None:
+    ledger = search.ledger
+    search(ledger.unsettled(rows), REMEDIES * (L0_REPEATS if ledger.constraints.norm == "l0" else 1))
+    search(ledger.unsettled(ledger.held(rows)), POLISH)
 
 
 def _effort(ledger: Ledger, name: str) -> Effort:

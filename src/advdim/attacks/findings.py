@@ -8,8 +8,9 @@ FINDINGS = {
     "probabilities": ("The model returns probabilities.", "The logits behind them were attacked."),
     "random": (
         "The model is random at inference.",
-        "Gradients were averaged over draws. An example counts if it fools the model in at least 60% of "
-        "256 draws, so that it does in at least half of all draws.",
+        "Gradients were averaged over draws. A distance counts if it fools the model in at least 60% of "
+        "256 draws, so that it does in at least half of all draws. At an L2 or L-infinity budget, half of "
+        "them suffice.",
     ),
     "batch": ("An image's scores depend on the rest of its batch.", "Images were attacked one at a time."),
     "rounding": ("The model rounds its input.", "The search stepped just over the edges of its levels."),
@@ -51,6 +52,10 @@ FINDINGS = {
     "spot_check": (
         "A gradient-free spot check beat the gradient search.",
         "The images of its batch got those searches, and a gradient-free search if it won again.",
+    ),
+    "masked": (
+        "At the budget, random search came as near to fooling the model as the gradient did.",
+        "Every image that was left got the minimum-norm search and 5,000 queries of random search.",
     ),
     "outdone": (
         "A gradient-free spot check beat the chosen method.",

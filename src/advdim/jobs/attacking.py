@@ -88,7 +88,7 @@ class Workbench:
         return self._ready[1]
 
 
-def recipe_of(settings: Attacking, outside: Method | None = None) -> AttackSet:
+def recipe_of(settings: Attacking, outside: Method | None = None, budgets: Sequence[float] = ()) -> AttackSet:
     step = settings.step if isinstance(settings.step, float) else PGD.step
     method = PGD(step=step) if settings.method == "pgd" else outside or NAMED[settings.method]
     if settings.queries:
@@ -103,6 +103,7 @@ def recipe_of(settings: Attacking, outside: Method | None = None) -> AttackSet:
         # An outside attack knows nothing of the grid, so its examples are rounded only to be saved.
         eight_bit=(settings.eight_bit and not callable(method)) or settings.save_examples,
         seed=settings.seed,
+        budgets=tuple(budgets),
     )
 
 

@@ -20,8 +20,11 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.findings import Verdict, shared
 from advdim.attacks.inputs import as_float, check_logits
+from advdim.data.codec import through_jpeg
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
+
+SURVIVAL_QUALITY = 75  # of JPEG: the default of Pillow and libjpeg
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,17 @@ class AttackSet:
     eight_bit: bool = False
     prediction_change: bool = True  # also attack misclassified images, for the PC risk
     seed: int = 0
+    budgets: tuple[float, ...] = ()  # images near these get further effort
 
     def toward(self, targets: Sequence[int], *, save: bool) -> "AttackSet":
         """The targeted attacks alone. They search the 8-bit grid only to `save` their examples."""
         return replace(
-            self, untargeted=False, targets=tuple(targets), eight_bit=save, prediction_change=False
+            self,
+            untargeted=False,
+            targets=tuple(targets),
+            eight_bit=save,
+            prediction_change=False,
+            budgets=(),
         )
 
     def bare(self) -> "AttackSet":
@@ -88,7 +97,7 @@ def attack_batch(
     tally = _Tally(
         attacker,
         recipe,
-        Scope(recipe.effort, float(whole and len(image) <= size), shared(verdict), spot_check=True),
+        Scope(recipe.effort, float(whole and len(image) <= size), shared(verdict), True, recipe.budgets),
     )
     for start in range(0, len(image), size):
         rows, target = image[start : start + size], goal[start : start + size]
@@ -111,7 +120,9 @@ def attack_batch(
         pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["image", "label", "target"])
     )
     table = table.astype({name: float for name in table if name.startswith(("mse", "distance"))})
-    table["target"] = table["target"].astype("Int64").mask(table["target"] < 0)
+    for name, kind in {"target": "Int64", "fooled_as": "Int64", "survives_jpeg": "boolean"}.items():
+        if name in table:
+            table[name] = table[name].astype("Int64").mask(table[name] < 0).astype(kind)
     table["label"] = table["label"].astype("Int64").mask(np.full(len(table), labels is None))
     tally.findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
     return Batch(table, {"findings": dict(tally.findings), **tally.spot, "audit": tally.audit}, examples)
@@ -168,7 +179,21 @@ def _attack_chunk(
         "mse": mse.masked_fill(wrong, 0.0),
         "steps": main.steps.long(),
     }
-    return columns | extra, main.examples, grid
+    return columns | extra | _outcomes(attacker, main, grid, wrong), main.examples, grid
+
+
+def _outcomes(attacker: Attacker, main: Ledger, grid: Ledger | None, wrong: Tensor) -> dict[str, Tensor]:
+    """The class that each example is given, and whether the 8-bit one still works as a JPEG; -1 if none."""
+
+    def made(ledger: Ledger) -> Tensor:
+        return ledger.distance.isfinite() & (ledger.distance > 0) & ~wrong
+
+    columns = {"fooled_as": attacker.logits(main.examples).argmax(1).where(made(main), -1)}
+    if grid and grid.examples.shape[1] in (1, 3):
+        levels = through_jpeg((grid.examples * 255).round().to(torch.uint8), SURVIVAL_QUALITY)
+        holds = grid.problem.margin(attacker.logits(as_float(levels, attacker.device))) < 0
+        columns["survives_jpeg"] = holds.long().where(made(grid), -1)
+    return columns
 
 
 def _errs(oracle: Callable[[Tensor], Any], attacker: Attacker, images: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ OUTWARD, INWARD = 1.003, 0.99  # past the secant, so that the radius crosses the
 class Pattern(State):
     pattern: Tensor
     radius: Tensor
-    margin: Tensor
     resizes: Tensor  # whether the radius may change
 
 
@@ -36,20 +35,22 @@ class Square(Attack):
     queries: int = 5000
     norms: ClassVar = ("l2", "linf")
 
-    def run(self, ledger: Ledger, rows: Tensor, radius: Tensor | None = None) -> None:
-        """With a `radius` for each row, it searches at that radius alone."""
+    def run(self, ledger: Ledger, rows: Tensor) -> None:
+        self.search(ledger, rows, None)
+
+    def search(self, ledger: Ledger, rows: Tensor, radius: Tensor | None) -> Tensor:
+        """With a `radius` for each row, it searches at that radius alone. Returns the margins it ends at."""
 
         def start(problem: Problem, at: Tensor) -> Pattern:
             stripes = torch.randn_like(problem.x[:, :, :1]).sign().expand_as(problem.x).contiguous()
             first = FIRST_RMS * size(stripes, ledger.constraints.norm) if radius is None else radius[at]
             resizes = torch.full_like(first, radius is None, dtype=torch.bool)
-            return Pattern.of(
-                problem, pattern=stripes, radius=first, margin=first + torch.inf, resizes=resizes
-            )
+            return Pattern.of(problem, pattern=stripes, radius=first, resizes=resizes)
 
         found = ledger.run(self, ledger.ready.reference, rows, start)
         ledger.steps[rows] += found.steps
         ledger.offer(rows, found.best, found.distance)
+        return found.margin
 
     def _window(self, x: Tensor, spent: Tensor) -> Tensor:
         """A square with a random sign in each channel; it shrinks as the queries are spent."""
@@ -75,7 +76,9 @@ class Square(Attack):
             changed = s.pattern + window * per_image(HEIGHT * size(s.pattern) / dimension**0.5, window)
         # Now and then a query goes to the radius: the secant from the clean image points at the boundary.
         resizing = (s.found.steps % RESIZE_EVERY == RESIZE_EVERY - 1) & s.resizes
-        secant = over(problem.clean_margin, problem.clean_margin - s.margin).clamp(1 - RESIZE, 1 + RESIZE)
+        secant = over(problem.clean_margin, problem.clean_margin - s.found.margin).clamp(
+            1 - RESIZE, 1 + RESIZE
+        )
         s.radius = s.radius * (secant * torch.where(secant > 1, OUTWARD, INWARD)).where(resizing, 1.0)
         s.radius = s.radius.clamp(max=MOST_RMS * (1 if norm == "linf" else dimension**0.5))
         pattern = pick(resizing, s.pattern, changed)
@@ -85,6 +88,6 @@ class Square(Attack):
         point = constraints.point(problem.x, delta)
         margin, delta = problem.margin(model(point)) + problem.safety, point - problem.x
         s.keep(delta, size(delta, norm), margin < 0)
-        kept = resizing | (margin <= s.margin)
-        s.pattern, s.margin = pick(kept, pattern, s.pattern), margin.where(kept, s.margin)
+        kept = resizing | (margin <= s.found.margin)
+        s.pattern, s.found.margin = pick(kept, pattern, s.pattern), margin.where(kept, s.found.margin)
         s.done = s.found.steps + 1 >= self.queries

@@ -23,6 +23,7 @@ class Constraints:
     box: bool = True
     basis: Subspace | None = None  # the directions that SimBA tries
     stairs: Stairs | None = None  # of a model that rounds its input: changes stop just over an edge
+    enough: float = 0.0  # an example of this size ends its image's search
 
     def __post_init__(self) -> None:
         if self.coupled and (self.quantize or self.norm == "l0"):

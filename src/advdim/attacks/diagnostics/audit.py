@@ -62,8 +62,8 @@ def spot_check(ledger: Ledger, rows: Tensor, *, keep: bool = True) -> bool:
         return False
     rows = rows[ledger.distance[rows].topk(min(SPOT_IMAGES, len(rows))).indices]
     queries = max(SPOT_QUERIES[0], min(SPOT_QUERIES[1], int(SPOT_SHARE * ledger.steps.sum()) // SPOT_IMAGES))
-    trial = ledger.blank(rows, norm="linf" if ledger.constraints.norm == "linf" else "l2")
-    Square(queries).run(trial, trial.rows, SPOT_RADIUS * size(ledger.delta(rows), trial.constraints.norm))
+    trial = ledger.blank(rows, norm="linf" if ledger.constraints.norm == "linf" else "l2", enough=0)
+    Square(queries).search(trial, trial.rows, SPOT_RADIUS * size(ledger.delta(rows), trial.constraints.norm))
     ledger.notes |= {"spot_checked": len(rows), "spot_queries": queries * len(rows)}
     lengths = size(trial.delta(trial.rows), ledger.constraints.norm)
     trial.distance = lengths.where(trial.distance.isfinite(), torch.inf)

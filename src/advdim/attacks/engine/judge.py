@@ -40,10 +40,10 @@ class Judge:
             label, 1.0 - 2.0 * targeted, x, logits, 2 * (self.share * scale + JITTERS * self.jitter)
         )
 
-    def margin(self, model: Logits, images: Tensor, problem: Problem) -> Tensor:
-        """Negative where an example is verified."""
+    def margin(self, model: Logits, images: Tensor, problem: Problem, share: float) -> Tensor:
+        """Negative where an example is verified; for a random model, in `share` of its draws."""
         margins = torch.stack([problem.margin(logits) for logits in self.draws(model, images)])
-        margin = margins.quantile(SHARE, 0, interpolation="higher") if self.random else margins[0]
+        margin = margins.quantile(share, 0, interpolation="higher") if self.random else margins[0]
         return margin.nan_to_num(torch.inf) + problem.safety / 2
 
 
@@ -69,6 +69,7 @@ class Landing:
     most: float = 4.0  # the largest factor
     passes: int = 12
     nudge: float = 1e-3  # the least growth after a miss; it doubles with each further one
+    share: float = SHARE  # of a random model's draws
 
     def start(self, problem: Problem, ray: Tensor) -> Bracket:
         zero = torch.zeros_like(problem.sign)
@@ -86,7 +87,7 @@ class Landing:
         if constraints.subspace:  # elsewhere `point` clips
             delta.clamp_(*constraints.room(x))
         point = constraints.point(x, delta)
-        margin = self.judge.margin(model, point, s.problem)
+        margin = self.judge.margin(model, point, s.problem, self.share)
         fooled = margin < 0
         s.keep(point, size(point - x, constraints.norm), fooled & constraints.holds(x, point))
         s.near, s.near_margin = s.near.where(fooled, s.factor), s.near_margin.where(fooled, margin)

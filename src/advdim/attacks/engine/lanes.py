@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.state import Rule, State
+from advdim.bounds.budget import within
 from advdim.devices import out_of_memory
 from advdim.models.contract import Logits
 
@@ -47,10 +48,16 @@ class Network:
             # The lane gets a network with no lanes, or the cycle would hold its memory past our end.
             bare = Network(self.logits, False, self.precision, self.loss_scale, self.noise)
             pool = self.pool if self.recordable else None
-            lane = Lane(lambda s: rule.update(bare, constraints, s), state.map(torch.clone), pool)
+            lane = Lane(partial(_update, rule, bare, constraints), state.map(torch.clone), pool)
         if self.recordable:
             self.lanes = dict([*self.lanes.items(), (key, lane)][-KEPT_LANES:])
         return lane
+
+
+def _update(rule: Rule, model: Logits, constraints: Constraints, state: State) -> None:
+    rule.update(model, constraints, state)
+    if constraints.enough:
+        state.done = state.done | within(state.found.distance, constraints.enough)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The best verified example for each problem, whichever attack offered it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.state import Found, Rule, State
 from advdim.attacks.goal import Problem
 from advdim.attacks.rowwise import size
+from advdim.bounds.budget import within
 
 
 class Ready(Protocol):
@@ -46,6 +48,17 @@ class Ledger:
         problem = self.problem if rows is None else self.problem.take(rows)
         return Ledger(problem, replace(self.constraints, **constraints), self.ready)
 
+    @contextmanager
+    def apart(self, rows: Tensor, **constraints: Any) -> Iterator["Ledger"]:
+        """A copy of some `rows` under other constraints. What is found and spent there comes back."""
+        part = self.blank(rows, **constraints)
+        part.examples, part.distance = self.examples[rows], self.distance[rows]
+        yield part
+        self.adopt(rows, part)
+        self.steps[rows] += part.steps
+        self.findings |= part.findings
+        self.notes |= part.notes
+
     def delta(self, rows: Tensor) -> Tensor:
         return self.examples[rows].sub_(self.problem.x[rows])
 
@@ -59,6 +72,11 @@ class Ledger:
 
     def missing(self, rows: Tensor) -> Tensor:
         return rows[self.distance[rows].isinf()]
+
+    def unsettled(self, rows: Tensor) -> Tensor:
+        """Those of `rows` for which a smaller example would still matter."""
+        enough = self.constraints.enough
+        return rows[~within(self.distance[rows], enough)] if enough else rows
 
     def run(
         self,

@@ -18,11 +18,12 @@ class Found(Record):
     distance: Tensor  # its size; infinite while there is none
     steps: Tensor  # passes through the model so far
     doubtful: Tensor  # the attack itself suspects that `best` is far from the least
+    margin: Tensor  # the margin that is left, for the attacks that hold their radius fixed
 
     @classmethod
     def nothing(cls, x: Tensor) -> Self:
         zero = x.new_zeros(len(x))
-        return cls(x.new_zeros(x.shape), zero + torch.inf, zero, zero > 0)
+        return cls(x.new_zeros(x.shape), zero + torch.inf, zero, zero > 0, zero + torch.inf)
 
 
 @dataclass

@@ -1,0 +1,166 @@
+"""`advdim.robust_accuracy`, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, overload
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.api import check_callable, run_attack
+from advdim.attacks.auto import EFFORTS, Scope
+from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.findings import FINDINGS
+from advdim.attacks.inputs import as_float, model_inputs
+from advdim.attacks.result import AttackResult
+from advdim.attacks.rowwise import NORMS, pick
+from advdim.bounds.budget import Share, robust_share, within
+from advdim.errors import choose
+from advdim.models.contract import Model
+from advdim.settings.typed import as_budgets, check_budgets
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+Budget = float | str
+
+
+@dataclass(frozen=True, repr=False)
+class RobustAccuracy(Share):
+    """The share of all images that the model gets right and no change within `eps` was found to fool."""
+
+    eps: float
+    _images: Tensor = field(compare=False)
+    _found: AttackResult = field(compare=False)  # searches stopped early, so its distances are not the least
+
+    @property
+    def norm(self) -> str:
+        return self._found.norm
+
+    @property
+    def robust(self) -> Tensor:
+        """(N,) bool."""
+        return ~within(self._found.distance.cpu().double(), self.eps).to(self._images.device)
+
+    @cached_property
+    def adversarial(self) -> Tensor:
+        """Like the images, in float32. The clean image where it is robust, or misclassified to begin with."""
+        return pick(self.robust, as_float(self._images, self._images.device), self._found.adversarial)
+
+    @property
+    def clean(self) -> Share:
+        """The accuracy with no change."""
+        return robust_share(self._found.distance.cpu(), 0)
+
+    @property
+    def steps(self) -> Tensor:
+        """(N,) gradients and queries spent on each image."""
+        return self._found.steps
+
+    @property
+    def findings(self) -> dict[str, int]:
+        return self._found.findings
+
+    def __float__(self) -> float:
+        return self.value
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each image. `distance` is the size of its example, and NaN where it is robust."""
+        import pandas as pd
+
+        found = self._found
+        columns = {
+            "prediction": found.prediction,
+            "correct": found.distance > 0,
+            "robust": self.robust,
+            "distance": found.distance.masked_fill(self.robust, torch.nan),
+            "steps": found.steps,
+        }
+        return pd.DataFrame({"eps": self.eps} | {name: part.cpu().numpy() for name, part in columns.items()})
+
+    def plot(self, ax: Any = None) -> "Figure":
+        return RobustAccuracies({self.eps: self}).plot(ax)
+
+    def __repr__(self) -> str:
+        return repr(RobustAccuracies({self.eps: self}))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return RobustAccuracies({self.eps: self})._repr_html_()
+
+
+class RobustAccuracies(dict[float, RobustAccuracy]):
+    """By budget, in ascending order."""
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each budget and image."""
+        import pandas as pd
+
+        return pd.concat([score.to_frame().rename_axis("image") for score in self.values()]).reset_index()
+
+    def plot(self, ax: Any = None) -> "Figure":
+        from advdim.plots.accuracy import Curve, accuracy_figure
+
+        first = next(iter(self.values()))
+        curve = Curve(first._found.distance.cpu().numpy(), only_at_budgets=True)
+        return accuracy_figure([curve], first.norm, budgets=list(self), ax=ax)
+
+    def __repr__(self) -> str:
+        first = next(iter(self.values()))
+        lines = [f"Robust accuracy at {s.norm} {eps:.4g}: {Share.__str__(s)}" for eps, s in self.items()]
+        lines.append(f"Clean accuracy on these {len(first.robust)} images: {first.clean}")
+        return "\n".join(lines + [" ".join(FINDINGS[name]) for name in first.findings])
+
+    def _repr_html_(self) -> str:
+        from advdim.plots.notebook import as_html
+
+        return as_html(repr(self), None)
+
+
+@overload
+def robust_accuracy(  # type: ignore[overload-overlap]
+    model: Model, images: Any, labels: Any = None, *, eps: Budget, **options: Any
+) -> RobustAccuracy: ...
+@overload
+def robust_accuracy(
+    model: Model, images: Any, labels: Any = None, *, eps: Sequence[Budget], **options: Any
+) -> RobustAccuracies: ...
+def robust_accuracy(  # type: ignore[misc]
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    eps: Budget | Sequence[Budget],
+    norm: str = "l2",
+    effort: str = "default",
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> RobustAccuracy | RobustAccuracies:
+    """The share of `images` that `model` still gets right under any change of size `eps` that can be found.
+
+    Args:
+        model, images, labels, device, batch_size: As for `attack`.
+        eps: The budget in `norm`, on pixels in [0,1], such as 8 / 255. A list gives a result for each.
+        norm: "l2", "linf", "l1" or "l0".
+        effort: With "thorough", no image is given up early.
+    """
+    check_callable(model)
+    norm, budgets = choose("norm", norm, NORMS), as_budgets(eps)
+    check_budgets(budgets, norm)
+    scope = Scope(choose("effort", effort, EFFORTS), budgets=tuple(budgets), least=False)
+    images, labels = model_inputs(model, images, labels)
+    found = run_attack(model, images, labels, Constraints(norm), scope, device, batch_size, seed)
+    scores = RobustAccuracies(
+        {
+            budget: RobustAccuracy(
+                **vars(robust_share(found.distance.cpu(), budget)), eps=budget, _images=images, _found=found
+            )
+            for budget in budgets
+        }
+    )
+    listed = len(budgets) > 1 or isinstance(eps, list | tuple)
+    return scores if listed else scores[budgets[0]]

@@ -1,0 +1,90 @@
+"""Ascents toward several rival classes, and a table of how near each has come to fooling each image."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.algorithms.ascent import ALL_RIVALS, Ascending, Ascent, unbroken
+from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.goal import Problem, linearize
+
+RIVALS = 9  # the classes with the highest clean scores, as in AutoAttack
+# How far past the boundary a copy must see an example, for the model itself to agree nearly always.
+DEPTH = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.02}
+MAJORITY = 0.5  # of a random model's draws; asking for more would count a lost coin toss as robust
+BLUR = {"linf": 1.2, "l2": 8.0}  # an L2 change gathers in few pixels, so each moves far more than the mean
+
+
+class Run(NamedTuple):
+    rank: int  # of its rival: 0 is the one that has come nearest so far
+    steps: int
+    blur: float = 0.0  # as a share of the norm's `BLUR`
+    elsewhere: bool = False  # start toward another image, not at the clean one
+
+
+class Race:
+    def __init__(self, ledger: Ledger, budgets: Tensor) -> None:
+        problem = ledger.problem
+        self.ledger, self.budgets = ledger, budgets
+        own, others = problem.split(problem.logits)
+        scores, classes = others.topk(min(RIVALS, others.shape[1] - 1))
+        self.rivals, self.margins = classes, own[:, None] - scores  # (N, rivals)
+        if classes.shape[1] > 1:
+            self.rivals = torch.cat([torch.full_like(classes[:, :1], ALL_RIVALS), classes], 1)
+            self.margins = torch.cat([self.margins[:, :1], self.margins], 1)
+        self.clean = self.margins.clone()
+        self.bias = torch.zeros_like(problem.logits)
+        if (fast := ledger.ready.copies.fast).precision != "float32":
+            seen = ledger.engine.map(lambda x: linearize(fast, x)[0], problem.x)
+            self.bias = (problem.logits - seen).nan_to_num(0, 0, 0)
+
+    def radius(self, rows: Tensor) -> Tensor:
+        return unbroken(self.budgets, self.ledger.distance[rows])
+
+    def unbroken(self, rows: Tensor) -> Tensor:
+        """Those of `rows` that still resist a budget."""
+        return rows[self.radius(rows) > 0]
+
+    def margin(self, rows: Tensor) -> Tensor:
+        """What the best run has left of each image's margin, at the largest budget that it resists."""
+        return self.margins[rows].amin(1).clamp_min(0)
+
+    def run(self, rows: Tensor, runs: Sequence[Run], *, exact: bool = False) -> None:
+        """All `runs` of all `rows` go through the engine as one queue."""
+        ledger, constraints, device = self.ledger, self.ledger.constraints, rows.device
+        if not len(rows):
+            return
+        network = ledger.ready.copies.exact if exact else ledger.ready.copies.fast
+        rule = Ascent(DEPTH[network.precision], ledger.ready.judge.random)
+        order = self.margins[rows].argsort(dim=1, stable=True)
+        runs = [run for run in runs if run.rank < order.shape[1]]
+        settings = torch.tensor(runs, dtype=torch.float32, device=device).repeat_interleave(len(rows), 0)
+        _, steps, blur, elsewhere = settings.T
+        queue, column = rows.repeat(len(runs)), order[:, [run.rank for run in runs]].T.flatten()
+        radius, other = self.radius(queue), torch.randint_like(queue, len(ledger.rows))
+
+        def start(problem: Problem, at: Tensor) -> Ascending:
+            toward = (ledger.problem.x[other[at]] - problem.x) * elsewhere[at].view(-1, 1, 1, 1)
+            return rule.start(
+                problem,
+                constraints,
+                toward,
+                radius[at],
+                budgets=self.budgets.expand(len(at), -1),
+                rival=self.rivals[queue[at], column[at]],
+                steps=steps[at],
+                blur=blur[at] * BLUR[constraints.norm],
+                bias=self.bias[queue[at]] * (network.precision != "float32"),
+            )
+
+        found = ledger.run(rule, network, queue, start)
+        ledger.steps.index_add_(0, queue, found.steps)
+        ledger.offer(queue, found.best, found.distance, passes=1, share=MAJORITY)
+
+        # A smaller budget starts a new table. An example that the model itself rejects was very near.
+        now = self.radius(queue)
+        self.margins[queue[now < radius]] = self.clean[queue[now < radius]]
+        margin = found.margin.where(unbroken(self.budgets, found.distance) >= now, 0.0)
+        self.margins.view(-1).scatter_reduce_(0, queue * order.shape[1] + column, margin, "amin")

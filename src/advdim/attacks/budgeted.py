@@ -1,0 +1,140 @@
+"""The strategy behind robust accuracy. `within_budgets` lists its stages.
+
+An image leaves as soon as it is fooled within the smallest budget. The others go through heats of rising
+cost, and one sits a heat out only if an audit shows that the heat could not close its gap.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advdim.attacks import auto
+from advdim.attacks.algorithms.ascent import Ascent, unbroken
+from advdim.attacks.algorithms.race import RIVALS, Race, Run
+from advdim.attacks.algorithms.square import Square
+from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.findings import SAMPLE
+
+
+class Heat(NamedTuple):
+    runs: list[Run]
+    near: float  # an image with no more than this share of its clean margin left always takes part
+    sample: int  # further images, on which the audit sees what the heat can gain
+
+
+FIRST = [Run(0, 10)]  # on an undefended network, this fools nine in ten of those that can be fooled
+EVERY_RIVAL = [Run(0, 30, blur=1), *(Run(rank, 8, blur=0.5) for rank in range(1, RIVALS + 1))]
+RESTARTS = [Run(0, 30), Run(1, 30, 1), Run(2, 30, 0.5), Run(0, 30, 1.5, True), Run(1, 30, 0.2, True)]
+LONG = [Run(0, 100, 1, True), Run(1, 100, 0.5), Run(0, 100, 0.1), Run(2, 100, 0.2, True)]
+HEATS = [Heat(EVERY_RIVAL, 0.5, SAMPLE), Heat(RESTARTS, 0.1, SAMPLE), Heat(LONG, 0.03, SAMPLE // 2)]
+# What is left of a near miss may be a matter of digits or of luck: short runs in float32, from many starts.
+FINAL = Heat([Run(rank % 2, 40, blur, True) for rank, blur in enumerate((0, 0, 0.1, 0.3, 0.7, 0))], 0.02, 1)
+FINALS = 3  # at most; the next one runs only if the last one fooled an image
+REACH = 1.5  # times the largest gain seen in a heat: an image with a smaller gap takes part
+NEAR_DISTANCE = 0.25  # in L1 and L0, an example up to this share over the budget always gets the remedies
+SPOT_QUERIES, SQUARE_QUERIES = 48, 5000  # of the spot check; and of what follows if it wins, as in AutoAttack
+PLAIN = {"probabilities", "random"}  # the findings under which ascents need no help
+
+
+def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
+    """With `scope.least`, the ledger already holds what the minimum-norm search found."""
+    diagnosis, norm, budgets = (
+        ledger.ready.diagnosis,
+        ledger.constraints.norm,
+        ledger.distance.new_tensor(scope.budgets),
+    )
+    graded, thorough = "no_gradient" not in diagnosis.findings, scope.effort == "thorough"
+    raced, masked = graded and norm in Ascent.norms and not diagnosis.affine, False
+
+    def left() -> Tensor:
+        return rows[unbroken(budgets, ledger.distance[rows]) > 0]
+
+    # 1. Ascents at the budget, and random search on a sample to see whether the gradient misleads them.
+    if raced and len(some := left()):
+        with ledger.apart(some, stairs=None) as part:
+            race = Race(part, budgets)
+            _heats(race, thorough=thorough)
+            masked = _outdone(race)
+
+    # 2. The minimum-norm search, with its repairs and its own audit, wherever ascents do not suffice.
+    if not scope.least and (masked or not raced or set(diagnosis.findings) - PLAIN) and len(some := left()):
+        with ledger.apart(some, enough=min(scope.budgets)) as part:
+            part.distance.fill_(torch.inf)
+            auto.auto(part, part.rows, scope)
+
+    # 3. Its remedies, for the images that it left near a budget.
+    if graded and not raced and not diagnosis.affine and len(some := left()):
+        with ledger.apart(some, enough=min(scope.budgets)) as part:
+            radius = unbroken(budgets, part.distance)
+
+            def excess(at: Tensor) -> Tensor:
+                return (part.distance[at] / radius[at]).log()
+
+            held, remedy = part.held(part.rows), partial(auto.remedies, auto.restarts_for(part, scope))
+            audited(held, excess, remedy, (excess(held) <= NEAR_DISTANCE) | thorough, SAMPLE // 2)
+
+    # 4. Random search at the budget, where no gradient can be trusted.
+    if (masked or not graded or "misleading" in diagnosis.findings) and norm in Square.norms:
+        some = left()
+        ledger.findings |= {"masked": len(some)} if masked else {}
+        while len(some):
+            radius = unbroken(budgets, ledger.distance[some])
+            with ledger.apart(some, stairs=None, enough=min(scope.budgets)) as part:
+                Square(SQUARE_QUERIES).search(part, part.rows, radius)
+            now = unbroken(budgets, ledger.distance[some])
+            some = some[(now < radius) & (now > 0)]
+
+
+def audited(
+    rows: Tensor, gap: Callable[[Tensor], Tensor], work: Callable[[Tensor], None], near: Tensor, sample: int
+) -> None:
+    """`work` on the `near` rows and a sample; then on each row whose `gap` is within reach of a gain seen."""
+    before = gap(rows)
+    # The sample spans all ranks, and is denser among the near ones, which decide the answer.
+    ranks = (torch.arange(sample, device=rows.device) / sample).square() * len(rows)
+    ranks = ranks.long().maximum(torch.arange(sample, device=rows.device))[: len(rows)]
+    chosen, waiting = near.index_fill(0, before.argsort(stable=True)[ranks], True), torch.ones_like(near)
+    while chosen.any():
+        work(rows[chosen])
+        gain, waiting = (before[chosen] - gap(rows[chosen])).max(), waiting & ~chosen
+        chosen = waiting & (before < REACH * gain)
+
+
+def _heats(race: Race, *, thorough: bool) -> None:
+    ledger = race.ledger
+
+    def hold(heat: Heat) -> bool:
+        """Whether it fooled any image."""
+        rows = race.unbroken(ledger.rows)
+        radius, near = (
+            race.radius(ledger.rows),
+            race.margin(rows) <= heat.near * ledger.problem.clean_margin[rows],
+        )
+
+        def gap(some: Tensor) -> Tensor:
+            return race.margin(some) * (race.radius(some) == radius[some])
+
+        work = partial(race.run, runs=heat.runs, exact=thorough or heat is FINAL)
+        audited(rows, gap, work, near | thorough, heat.sample)
+        return bool((race.radius(ledger.rows) < radius).any())
+
+    race.run(ledger.rows, FIRST)
+    for heat in HEATS:
+        hold(heat)
+    for _ in range(FINALS):
+        if not hold(FINAL):
+            break
+
+
+def _outdone(race: Race) -> bool:
+    """Whether a few queries of random search lower the margins of a sample as far as all ascents have."""
+    ledger, rows = race.ledger, race.unbroken(race.ledger.rows)
+    if not len(rows) or ledger.ready.judge.random:  # there, random search would only pick lucky draws
+        return False
+    rows = rows[:: max(1, len(rows) // SAMPLE)][:SAMPLE]
+    radius = race.radius(rows)
+    margins = Square(SPOT_QUERIES).search(ledger, rows, radius)
+    return bool((race.radius(rows) < radius).any() | (margins.sum() <= race.margin(rows).sum()))

@@ -1,0 +1,166 @@
+import digits
+import numpy as np
+import pytest
+import torch
+import truth
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import binomtest, norm
+from torch import nn
+
+import advdim
+from advdim.attacks.budgeted import audited
+
+
+def held_out(count):
+    images, labels = digits.digits()
+    return images[:count], labels[:count]
+
+
+def assert_valid(score, model, images, labels):
+    change = (score.adversarial - images).flatten(1)
+    assert change.norm(digits.ORDERS[score.norm], dim=1).max() <= score.eps * (1 + 1e-5) + 1e-7
+    assert score.adversarial.min() >= 0 and score.adversarial.max() <= 1
+    assert (model(score.adversarial).argmax(1) == labels).equal(score.robust)
+    assert not change[score.robust | (model(images).argmax(1) != labels)].any()
+    assert score.value == pytest.approx(float(score.robust.double().mean()))
+
+
+class Bent(nn.Module):
+    """A linear model inside the box, but not by the diagnosis, so that it takes a deep network's path."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.linear = linear
+
+    def forward(self, x):
+        logits = self.linear(x)
+        return logits * (1 + 0.05 * x.square().mean((1, 2, 3)))[:, None]
+
+
+@pytest.mark.parametrize("order", ["l2", "linf", "l1"])
+@pytest.mark.parametrize("wrap", [lambda model: model, Bent])
+def test_the_robust_images_are_those_beyond_the_exact_distance(order, wrap):
+    model, images = truth.linear(), torch.rand(24, 3, 4, 4)
+    exact = truth.optimum(model, images, norm=order)
+    eps = float(exact.quantile(0.5))
+    score = advdim.robust_accuracy(wrap(model), images, eps=eps, norm=order)
+    assert not score.robust[exact < 0.995 * eps].any() and score.robust[exact > eps].all()
+    assert_valid(score, model, images, model(images).argmax(1))
+
+
+@pytest.mark.parametrize("blind", [0.0, 0.25])
+@pytest.mark.parametrize("order", list(digits.ORDERS))
+def test_no_more_images_are_left_than_by_a_long_independent_attack(order, blind):
+    model, (images, _) = digits.network(blind), held_out(40)
+    reference = digits.long_attack(model, images, None, order)
+    eps = float(reference.quantile(0.5, interpolation="lower"))
+    score = advdim.robust_accuracy(model, images, eps=eps, norm=order)
+    assert score.robust.sum() <= (reference > eps).sum()
+    assert_valid(score, model, images, model(images).argmax(1))
+
+
+def test_misclassified_images_count_and_the_interval_is_exact():
+    model, (images, labels) = digits.network(), held_out(50)
+    labels = labels.clone()
+    labels[:10] = (model(images[:10]).argmax(1) + 1) % 10
+    score = advdim.robust_accuracy(model, images, labels, eps="20/255", norm="Linf")
+    interval = binomtest(int(score.robust.sum()), 50).proportion_ci()
+    assert 0 < score.value < score.clean.value <= 0.8 and not score.robust[:10].any()
+    assert (score.low, score.high) == pytest.approx((interval.low, interval.high))
+    assert_valid(score, model, images, labels)
+    assert score.to_frame()["robust"].tolist() == score.robust.tolist() and f"{score.value:.1%}" in repr(
+        score
+    )
+    assert advdim.robust_accuracy(model, images, labels, eps=0).value == score.clean.value
+
+
+def test_several_budgets_cost_about_as_much_as_one():
+    model, (images, labels) = digits.network(), held_out(100)
+    budgets = [0.2, 0.35, 0.5, 0.65, 0.8]
+    scores = advdim.robust_accuracy(model, images, labels, eps=budgets)
+    alone = [advdim.robust_accuracy(model, images, labels, eps=eps) for eps in budgets]
+    for together, single in zip(scores.values(), alone, strict=True):
+        assert abs(together.value - single.value) < 0.011
+        assert_valid(together, model, images, labels)
+    assert scores[0.2].value > scores[0.8].value + 0.3
+    assert scores[0.2].steps.sum() < 2 * max(single.steps.sum() for single in alone)
+
+
+def test_effort_goes_to_the_images_near_the_budget():
+    model, (images, _) = digits.network(), held_out(100)
+    ratio = advdim.attack(model, images).distance / 0.3
+    steps = advdim.robust_accuracy(model, images, eps=0.3).steps
+    assert steps[ratio < 0.8].median() <= 3 and steps[ratio > 2.5].median() < 20
+    assert steps[(ratio > 1.01) & (ratio < 1.1)].min() > 200
+    assert advdim.robust_accuracy(model, images[:12], eps=0.01, effort="thorough").steps.min() > 500
+
+
+@given(st.lists(st.floats(0.01, 10), min_size=1, max_size=60), st.floats(0, 3))
+@settings(max_examples=40, derandomize=True, deadline=None)
+def test_the_audit_skips_no_row_whose_gap_the_work_would_close(gaps, gain):
+    gap, visits = torch.tensor(gaps), torch.zeros(len(gaps))
+
+    def work(rows):
+        gap[rows], visits[rows] = gap[rows] - gain, visits[rows] + 1
+
+    audited(torch.arange(len(gaps)), lambda rows: gap[rows], work, visits > 0, 4)
+    assert visits.max() == 1 and (gap[visits == 0] > gain).all()
+
+
+class Rippled(nn.Module):
+    """Ripples too small to change a prediction drown the gradient."""
+
+    def forward(self, x):
+        return x + 1e-3 * torch.sin(3e4 * x + 1e4 * x.roll(1, 3))
+
+
+def through_numpy(model):
+    weight, bias = (p.detach().numpy() for p in model[1].parameters())
+    return lambda x: torch.from_numpy(np.einsum("nk,ck->nc", x.detach().flatten(1).numpy(), weight) + bias)
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda model: nn.Sequential(Rippled(), model),
+        lambda model: lambda x: model((x * 255).round() / 255),
+        lambda model: lambda x: (1000 * model(x)).softmax(1),
+        through_numpy,
+    ],
+    ids=["ripples", "rounding", "saturated", "no gradient"],
+)
+def test_a_masked_gradient_does_not_pass_for_robustness(disguise):
+    model, images = truth.linear(), truth.on_grid(12, 3, 4, 4)
+    exact, labels = truth.optimum(model, images, norm="linf"), model(images).argmax(1)
+    eps = float(exact.quantile(0.7))
+    score = advdim.robust_accuracy(disguise(model), images, labels, eps=eps, norm="linf")
+    assert not score.robust[exact + 1 / 255 < 0.9 * eps].any()
+    assert_valid(score, disguise(model), images, labels)
+
+
+def test_a_randomized_defense_is_judged_by_the_majority_of_its_draws():
+    model, images, sigma = truth.linear(classes=2), torch.rand(24, 3, 4, 4) / 2 + 0.25, 0.1
+    exact, labels = truth.optimum(model, images), model(images).argmax(1)
+    eps = float(exact.quantile(0.5))
+    score = advdim.robust_accuracy(lambda x: model(x + sigma * torch.randn_like(x)), images, labels, eps=eps)
+    right = norm.cdf((exact - eps) / sigma)  # the share of draws, at the worst point
+    assert not score.robust[right < 0.42].any() and score.robust[right > 0.62].all()
+    assert "random" in score.findings
+
+
+def test_any_source_of_images_gives_the_same_result_and_is_left_alone():
+    model, (images, labels) = digits.network(), held_out(20)
+    expected = advdim.robust_accuracy(model, images, labels, eps=0.5)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, labels), 7)
+    for source in ((loader,), ((images * 255).round().byte().numpy(), labels.tolist())):
+        assert advdim.robust_accuracy(model, *source, eps=0.5).adversarial.equal(expected.adversarial)
+    assert images.equal(held_out(20)[0]) and np.isnan(advdim.robust_accuracy(model, images[:0], eps=1).value)
+
+
+@pytest.mark.parametrize(
+    ("eps", "words"), [(8, "8/255"), (-0.1, "0 or more"), (np.nan, "0 or more"), ([], "eps")]
+)
+def test_a_bad_budget_is_refused(eps, words):
+    with pytest.raises(advdim.InputError, match=words):
+        advdim.robust_accuracy(digits.network(), *held_out(2), eps=eps, norm="linf")
