@@ -1,24 +1,34 @@
 """Two sets of distances for the same images, compared pair by pair."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
-from advdim.analysis.bootstrap import Resampling, columns
+from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, correct, networks, source_class, untargeted
+from advdim.analysis.seeds import as_columns, per_seed, resampled_over_seeds, seed_count
 
 
 def paired_ratios(pairs: pd.DataFrame, first: str, second: str) -> dict[str, float]:
     """The second column's MSE90 and typical MSE over the first's, with intervals."""
     resampling = Resampling(pairs["file"])
-    a, b = (resampling.quantile(pairs, RATE, column) for column in (first, second))
-    with np.errstate(all="ignore"):
-        logs = np.log(pairs[second].to_numpy(float) / pairs[first].to_numpy(float))
-        both = np.isfinite(logs)
-        typical = np.exp(resampling.mean(pairs[both], logs[both]))
-        counts = {"pairs": len(pairs), "smaller": float((pairs[second] < pairs[first]).mean())}
-        return (
-            counts | {"first": a[0], "second": b[0]} | columns("ratio", b / a) | columns("typical", typical)
-        )
+
+    def at_rate(column: str, rows: pd.DataFrame) -> np.ndarray:
+        return resampling.quantile(rows, RATE, column)
+
+    def typical(rows: pd.DataFrame) -> np.ndarray:
+        logs = np.log(rows[second].to_numpy(float) / rows[first].to_numpy(float))
+        return np.exp(resampling.mean(rows[np.isfinite(logs)], logs[np.isfinite(logs)]))
+
+    over_seeds = partial(resampled_over_seeds, pairs, log=True)
+    a, b = (over_seeds(partial(at_rate, column)).value for column in (first, second))
+    return (
+        {"pairs": per_seed(len(pairs), pairs), "smaller": float((pairs[second] < pairs[first]).mean())}
+        | {"first": a, "second": b}
+        | as_columns("ratio", over_seeds(lambda rows: at_rate(second, rows) / at_rate(first, rows)))
+        | as_columns("typical", over_seeds(typical))
+    )
 
 
 def pgd_table(rows: pd.DataFrame) -> pd.DataFrame:
@@ -32,15 +42,20 @@ def pgd_table(rows: pd.DataFrame) -> pd.DataFrame:
 def paired_rows(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     """Untargeted rows matched by their column `photo` and by resolution, and by name where names repeat.
 
-    `right` is NaN for a photo with no label. `file` is its name in the first run.
+    `right` is NaN for a photo with no label. `file` is its name in the first run. Seeds are paired where both
+    runs have the same ones. Otherwise each seed of one run meets each seed of the other.
     """
     names = [name for name in ("model", "regime") if first[name].nunique() > 1 and second[name].nunique() > 1]
-    keys = ["photo", "resolution", *names]
+    several = [seed_count(rows) > 1 for rows in (first, second)]
+    same_seeds = all(several) and set(first["seed"]) == set(second["seed"])
+    keys = ["photo", "resolution", *names, *["seed"] * same_seeds]
+    crossed = ["seed"] * (any(several) and not same_seeds)
     a, b = (
         rows.assign(
             network=rows["model"] + ", " + rows["regime"],
             right=(source_class(rows) == rows["prediction"]).astype(float).where(rows["label"].notna()),
-        )[[*keys, "file", "network", "right", "mse", "distance"]]
+            seed=rows.get("seed", 0),
+        )[[*keys, *crossed, "file", "network", "right", "mse", "distance"]]
         for rows in (first, second)
     )
     pairs = a.merge(b.drop(columns="file"), on=keys, suffixes=("_first", "_second"))
@@ -53,11 +68,14 @@ def both_right(pairs: pd.DataFrame) -> pd.DataFrame:
 
 def paired_results(pairs: pd.DataFrame, column: str) -> dict[str, float]:
     """Accuracy on all of `pairs`, and the ratios of `column` on those that both models get right."""
-    change = (pairs["right_second"] - pairs["right_first"]).to_numpy()
+    resampling = Resampling(pairs["file"])
+    change = resampled_over_seeds(
+        pairs, lambda rows: resampling.mean(rows, (rows["right_second"] - rows["right_first"]).to_numpy())
+    )
     accuracies = {f"accuracy_{side}": float(pairs[f"right_{side}"].mean()) for side in ("first", "second")}
     return (
-        {"photos": len(pairs)}
+        {"photos": per_seed(len(pairs), pairs)}
         | accuracies
-        | columns("accuracy_change", Resampling(pairs["file"]).mean(pairs, change))
+        | as_columns("accuracy_change", change)
         | paired_ratios(both_right(pairs), f"{column}_first", f"{column}_second")
     )

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv
 
 from advdim.analysis import chance
-from advdim.bounds.quantile import quantile
+from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
+from advdim.analysis.seeds import share_band as share_band
+from advdim.bounds.quantile import quantile as quantile
 
 NETWORK = ["model", "regime", "resolution"]
 RATE = 0.9
@@ -44,7 +45,10 @@ def at_chance(rows: pd.DataFrame) -> set[tuple[Any, ...]]:
     """The networks that do not read their images, by the columns of `NETWORK`.
 
     Without labels, those are the ones that say one class for photos that another network tells apart.
+    One such seed is enough, since its distances would raise the mean of all.
     """
+    if seed_count(rows) > 1:
+        return set().union(*map(at_chance, each_seed(rows)))
     groups = {tuple(n.values()): g for n, g in networks(untargeted(rows)) if len(g) >= chance.LEAST_IMAGES}
     if rows["label"].notna().all():
         return {key for key, group in groups.items() if chance.at_chance(group["label"], group["prediction"])}
@@ -66,37 +70,32 @@ def share_within(values: Any, budgets: np.ndarray) -> np.ndarray:
     return np.searchsorted(np.sort(np.asarray(values, float)), budgets, side="right") / max(1, len(values))
 
 
-def share_band(share: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The exact (Clopper-Pearson) 95% interval of each share."""
-    hits = np.round(share * count)
-    low = np.where(hits > 0, betaincinv(hits.clip(1), count - hits + 1, 0.025), 0.0)
-    return low, np.where(hits < count, betaincinv(hits + 1, (count - hits).clip(1), 0.975), 1.0)
-
-
 def network_table(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row for each network, over all its seeds. Counts are those of one seed."""
     records, guessing = [], at_chance(rows)
     for network, group in networks(untargeted(rows)):
         attacked, dimension = correct(group), int(group["dimension"].iloc[0])
-        mse90 = quantile(attacked["mse"], RATE)
+        mse90 = quantile_over_seeds(group, "mse", RATE, correct)
         record = network | {
             "dimension": dimension,
-            "images": len(group),
-            "attacked": len(attacked),
+            "seeds": seed_count(group),
+            "images": per_seed(len(group), group),
+            "attacked": per_seed(len(attacked), group),
             "accuracy": len(attacked) / len(group) if group["label"].notna().all() else math.nan,
             "at_chance": tuple(network.values()) in guessing,
             "success": np.isfinite(attacked["mse"]).mean(),
-            "mse50": quantile(attacked["mse"], 0.5).value,
+            "mse50": quantile_over_seeds(group, "mse", 0.5, correct).value,
             "mse90": mse90.value,
             "mse90_low": mse90.low,
             "mse90_high": mse90.high,
             "radius90": math.sqrt(dimension * mse90.value),
             "psnr90": psnr(mse90.value) if mse90.reached else math.nan,
-            "distance90": quantile(attacked["distance"], RATE).value,
+            "distance90": quantile_over_seeds(group, "distance", RATE, correct).value,
             "steps": attacked["steps"].mean(),
         }
         for kind in ("8bit", "pgd"):
             if f"mse_{kind}" in group:
-                record[f"mse90_{kind}"] = quantile(attacked[f"mse_{kind}"], RATE).value
+                record[f"mse90_{kind}"] = quantile_over_seeds(group, f"mse_{kind}", RATE, correct).value
         records.append(record)
     return pd.DataFrame(records)
 

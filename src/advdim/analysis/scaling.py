@@ -1,10 +1,13 @@
 """The exponent of MSE90 against dimension: -1 is a constant L2 radius, and 0 a constant MSE."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
-from advdim.analysis.bootstrap import Resampling, columns
+from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, above_chance, correct, untargeted
+from advdim.analysis.seeds import as_columns, resampled_over_seeds
 
 
 def exponents(series: pd.DataFrame, resampling: Resampling) -> np.ndarray:
@@ -27,7 +30,8 @@ def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
     ]
     resampling = Resampling(rows["file"]) if series else None
     return pd.DataFrame(
-        {"model": model, "regime": regime} | columns("exponent", exponents(group, resampling))
+        {"model": model, "regime": regime}
+        | as_columns("exponent", resampled_over_seeds(group, partial(exponents, resampling=resampling)))
         for (model, regime), group in series
         if resampling
     )

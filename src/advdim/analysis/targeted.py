@@ -1,11 +1,21 @@
 """Targeted metrics. Except for `overhead_table`, each function takes the rows of one network."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
-from advdim.analysis.bootstrap import Resampling, columns
+from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, correct, networks, share_within, source_class, untargeted
-from advdim.bounds.quantile import quantile
+from advdim.analysis.seeds import (
+    as_columns,
+    each_seed,
+    per_seed,
+    quantile_over_seeds,
+    resampled_over_seeds,
+    seed_count,
+)
+from advdim.bounds.quantile import Estimate
 
 
 def targeted(rows: pd.DataFrame) -> pd.DataFrame:
@@ -28,8 +38,12 @@ def pair_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:
 
     The risk also counts images already predicted as the target. A cell with an empty pool has no MSE90.
     """
-    rows = targeted(rows).assign(source=source_class, hit=lambda r: r["mse"] <= budget)
     cell = ["source", "target"]
+    if seed_count(rows) > 1:
+        seeds = pd.concat(pair_table(part, budget) for part in each_seed(rows))
+        means = seeds.assign(mse90=np.log(seeds["mse90"])).groupby(cell).mean().reset_index()
+        return means.assign(mse90=np.exp(means["mse90"]), count=np.ceil(means["count"]).astype(int))
+    rows = targeted(rows).assign(source=source_class, hit=lambda r: r["mse"] <= budget)
     pool = pools(rows).sort_values("mse")
     cells = pool.groupby(cell)
     crossing = pool[cells.cumcount() + 1 == np.ceil(cells["mse"].transform("size") * RATE - 1e-9)]
@@ -41,17 +55,15 @@ def pair_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:
 def target_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:
     """For each target: its pool, MSE90, and ASR_j and Risk^j at `budget`. The mean of the last is Risk^t."""
     risk = pair_table(rows, budget).groupby("target")["risk"].mean()
-    by_target = dict(list(pools(rows).groupby("target")))
+    by_target = dict(list(targeted(rows).groupby("target")))
     records = []
     for target in risk.index:
-        mse = by_target[target]["mse"] if target in by_target else pd.Series(dtype=float)
-        mse90 = quantile(mse, RATE)
-        bounds = {"mse90": mse90.value, "mse90_low": mse90.low, "mse90_high": mse90.high}
+        mse = pools(by_target[target])["mse"]
         records.append(
             {
                 "target": target,
-                "pool": len(mse),
-                **bounds,
+                "pool": per_seed(len(mse), rows),
+                **as_columns("mse90", quantile_over_seeds(by_target[target], "mse", RATE, pools)),
                 "asr": (mse <= budget).mean(),
                 "risk": risk[target],
             }
@@ -63,16 +75,28 @@ def overhead_table(rows: pd.DataFrame) -> pd.DataFrame:
     """U, T, T - U and T / U, in the average and the worst case, for each network that has targets."""
     records, resampling = [], Resampling(rows["file"])
     for network, group in networks(rows):
-        pool = pools(group)
-        if not len(pool):
-            continue
-        u = resampling.quantile(correct(untargeted(group)), RATE)
-        cases = {
-            "average": resampling.quantile(pool, RATE, by="target"),
-            "worst": np.maximum.reduce([resampling.quantile(one, RATE) for _, one in pool.groupby("target")]),
-        }
-        for case, t in cases.items():
-            with np.errstate(all="ignore"):
-                parts = columns("u", u) | columns("t", t) | columns("gap", t - u) | columns("ratio", t / u)
-            records.append(network | {"case": case} | parts)
+        if len(pools(group)):
+            records += [
+                network | {"case": case} | _overhead(group, resampling, case) for case in ("average", "worst")
+            ]
     return pd.DataFrame(records)
+
+
+def _overhead(rows: pd.DataFrame, resampling: Resampling, case: str) -> dict[str, float]:
+    def u(part: pd.DataFrame) -> np.ndarray:
+        return resampling.quantile(correct(untargeted(part)), RATE)
+
+    def t(part: pd.DataFrame) -> np.ndarray:
+        pool = pools(part)
+        if case == "average" or not len(pool):
+            return resampling.quantile(pool, RATE, by="target")
+        return np.maximum.reduce([resampling.quantile(one, RATE) for _, one in pool.groupby("target")])
+
+    geometric = partial(resampled_over_seeds, rows, log=True)
+    parts = {"u": geometric(u), "t": geometric(t)}
+    gap = resampled_over_seeds(rows, lambda part: t(part) - u(part))
+    # The mean of the seeds' gaps is not quite the gap between their geometric means, which stand beside it.
+    shift = parts["t"].value - parts["u"].value - gap.value if np.isfinite(gap.value) else 0.0
+    parts["gap"] = Estimate(gap.value + shift, gap.low + shift, gap.high + shift)
+    parts["ratio"] = geometric(lambda part: t(part) / u(part))
+    return {key: value for name, part in parts.items() for key, value in as_columns(name, part).items()}

@@ -13,10 +13,19 @@ def study(
     resolutions: o.Resolutions = None,
     backbones: Annotated[
         str | None,
-        Option(metavar="A,B", help="mobilenet (default), efficientnet, resnet50, clip, or any timm name."),
+        Option(
+            metavar="A,B",
+            help="mobilenet (default), efficientnet, resnet50, clip, any timm name, or "
+            " file.py:factory, which is called with the number of classes.",
+        ),
     ] = None,
     regimes: Annotated[
-        str | None, Option(metavar="A,B", help="standard (default), adversarial, jpeg, denoise.")
+        str | None,
+        Option(metavar="A,B", help="standard (default), adversarial, jpeg, denoise, or file.py:defense."),
+    ] = None,
+    seeds: Annotated[
+        int | None,
+        Option(metavar="N", help="Train each network N times, so that intervals include training noise."),
     ] = None,
     epochs: Annotated[
         int | None, Option(metavar="N", help="For each network. By default it follows the amount of data.")

@@ -37,6 +37,10 @@ Read = tuple[
 ]  # the readable photos as uint8 or float32, and why the others are not
 
 
+def seed_title(seed: int | None) -> str:
+    return "" if seed is None else f", seed {seed}"
+
+
 @dataclass(frozen=True)
 class Subject:
     """A network at one resolution, and the way to its images."""
@@ -52,10 +56,11 @@ class Subject:
     device: torch.device
     needs: tuple[Job, ...] = ()
     size: tuple[int, int] | None = None  # height and width, if they may differ from the resolution
+    seed: int | None = None  # of its training, in a study, unless that is the study's first
 
     @property
     def title(self) -> str:
-        return f"{self.model}, {self.regime}, {self.resolution} px"
+        return f"{self.model}, {self.regime}, {self.resolution} px{seed_title(self.seed)}"
 
     def labels(self, photos: Sequence[Photo]) -> np.ndarray | None:
         return (
@@ -192,7 +197,7 @@ def attack_jobs(
                 "regime": subject.regime,
                 "resolution": subject.resolution,
                 "dimension": pixels[0].size,
-            }
+            } | ({} if subject.seed is None else {"seed": subject.seed})
             rows = outcome.rows
             rows = pd.concat(
                 [
@@ -280,4 +285,5 @@ def example_name(file: str, subject: Subject, target: int | None) -> str:
     stem = re.sub(r"[^\w-]+", "_", f"{subject.model}-{subject.regime}")[-40:]
     photo = re.sub(r"[^\w-]+", "_", Path(file).stem)[:40]
     goal = "" if target is None else f"-to{target}"
-    return f"{stem}-{subject.resolution}px-{photo}-{storage.key_of(file, subject.model)[:8]}{goal}.png"
+    seed = "" if subject.seed is None else f"-seed{subject.seed}"
+    return f"{stem}-{subject.resolution}px{seed}-{photo}-{storage.key_of(file, subject.model)[:8]}{goal}.png"

@@ -42,11 +42,14 @@ def publish_examples(
     replace_outputs(folder, "examples", [publish(path, folder / "examples" / path.name) for path in files])
     if not files or not len(rows):
         return rows
-    saved, by_title = {path.name for path in files}, {(s.model, s.regime, s.resolution): s for s in subjects}
+    saved, by_title = (
+        {path.name for path in files},
+        {(s.model, s.regime, s.resolution, s.seed): s for s in subjects},
+    )
     names = [
         example_name(
             r["file"],
-            by_title[r["model"], r["regime"], r["resolution"]],
+            by_title[r["model"], r["regime"], r["resolution"], None if pd.isna(r.get("seed")) else r["seed"]],
             None if pd.isna(r["target"]) else r["target"],
         )
         for r in rows.to_dict("records")

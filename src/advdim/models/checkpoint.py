@@ -1,8 +1,12 @@
 """A study's network as one safetensors file that describes itself."""
 
+import copy
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -14,22 +18,32 @@ from advdim.models.contract import Classifier
 from advdim.models.defenses import behind
 from advdim.models.denoiser import DnCNN
 from advdim.models.jpeg import JPEG
+from advdim.models.own_code import Code, own_backbone, own_defense, sketch
 from advdim.models.weights import load_into, read_weights, unreadable, without_architecture
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only for a network that needs its author's code. Every other one is written as 1
+STEADY_PASSES = 8  # a defense that draws one of a few choices seldom draws the same one so often
+SAME_OUTPUTS = 2e-3  # relative to the largest; far above what another machine's arithmetic changes
 FROZEN_PART, DENOISER_PART = "network.encoder.", "before.0."
 
 
 def write_tensors(path: Path, state: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     storage.write_bytes(
-        path, save({name: t.detach().cpu().contiguous() for name, t in state.items()}, metadata)
+        path, save({name: t.detach().cpu().contiguous().clone() for name, t in state.items()}, metadata)
     )
 
 
-def save_checkpoint(path: Path, model: Classifier, backbone: str, regime: str | None = None) -> None:
-    front = model.before[0]
-    about = {
-        "format_version": FORMAT_VERSION,
+def save_checkpoint(
+    path: Path,
+    model: Classifier,
+    backbone: str,
+    regime: str | None = None,
+    code: Mapping[str, Code] | None = None,
+) -> None:
+    """`code` is what built its "backbone", its "defense" or both. Only its name is stored."""
+    front = next(iter(model.before), None)
+    about: dict[str, Any] = {
+        "format_version": FORMAT_VERSION if code else 1,
         "backbone": backbones.BACKBONES.get(backbone, backbone),
         "frozen": backbone in backbones.FROZEN,
         "classes": model.classes,
@@ -37,6 +51,8 @@ def save_checkpoint(path: Path, model: Classifier, backbone: str, regime: str | 
         "jpeg_quality": front.quality if isinstance(front, JPEG) else None,
         "regime": regime or model.regime,
     }
+    if code:
+        about |= {"code": {part: one.label for part, one in code.items()}, "outputs": _steady_outputs(model)}
     state = {
         name: t
         for name, t in model.state_dict().items()
@@ -45,12 +61,35 @@ def save_checkpoint(path: Path, model: Classifier, backbone: str, regime: str | 
     write_tensors(path, state, {"advdim": json.dumps(about)})
 
 
-def load_checkpoint(path: Path) -> Classifier:
+def _steady_outputs(model: Classifier) -> list[float] | None:
+    """By which to tell later that the same code was named. None if they are random."""
+    assert isinstance(model.resolution, int)
+    on_cpu = copy.deepcopy(model).cpu()
+    first, *others = (sketch(on_cpu, model.resolution) for _ in range(STEADY_PASSES))
+    return first.tolist() if all(torch.equal(first, other) for other in others) else None
+
+
+def read_metadata(path: Path) -> dict[str, str]:
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            return file.metadata() or {}
     except Exception as error:
         raise unreadable(path, error) from error
+
+
+def needs_code(weights: str | Path | None) -> bool:
+    """Whether this is a study's network that the user's own code built."""
+    if not weights or (path := Path(weights).expanduser()).suffix.lower() != ".safetensors":
+        return False
+    return "code" in json.loads(read_metadata(path).get("advdim", "{}"))
+
+
+def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
+    """`code` builds its backbone, then its defense, where these are the user's own.
+
+    Code that the file names is never run.
+    """
+    metadata = read_metadata(path)
     if "advdim" not in metadata:
         raise without_architecture(path)
     about = json.loads(metadata["advdim"])
@@ -58,17 +97,36 @@ def load_checkpoint(path: Path) -> Classifier:
         raise InputError(
             f"{path} was written by a newer advdim (format {about['format_version']}). Upgrade to open it."
         )
-    state = read_weights(path)
-    model = backbones.build(
-        about["backbone"], about["classes"], about["resolution"], frozen=about["frozen"], pretrained=False
-    )
-    if about["jpeg_quality"]:
+    needed = about.get("code", {})
+    if len(code) != len(needed):
+        raise InputError(
+            f"{path} needs the code of its {' and its '.join(needed)}, which runs only if you name it. Give "
+            f"the model as {','.join(needed.values())} --weights {path}"
+        )
+    state, own = read_weights(path), dict(zip(needed, code, strict=True))
+    classes, resolution = about["classes"], about["resolution"]
+    if "backbone" in own:
+        model = own_backbone(own["backbone"], classes, resolution)
+    else:
+        model = backbones.build(
+            about["backbone"], classes, resolution, frozen=about["frozen"], pretrained=False
+        )
+    if "defense" in own:
+        model = behind(own_defense(own["defense"], resolution), model)
+    elif about["jpeg_quality"]:
         model = behind(JPEG(about["jpeg_quality"]), model)
-    if denoiser := {name: t for name, t in state.items() if name.startswith(DENOISER_PART)}:
+    elif denoiser := {name: t for name, t in state.items() if name.startswith(DENOISER_PART)}:
         model = behind(DnCNN.from_state(denoiser, path), model)
     frozen = {
         name: t for name, t in model.state_dict().items() if about["frozen"] and name.startswith(FROZEN_PART)
     }
     load_into(model, frozen | state, path)
+    if about.get("outputs"):
+        trained = torch.tensor(about["outputs"])
+        if not (sketch(model, resolution) - trained).abs().max() <= SAME_OUTPUTS * trained.abs().max():
+            raise InputError(
+                f"With {' and '.join(one.name for one in code)}, {path} does not give the outputs that it "
+                f"gave after training. Name {','.join(needed.values())} as it was then."
+            )
     model.regime = about.get("regime")
     return model.eval()

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from advdim.errors import InputError, import_extra
 from advdim.models.adapters import as_classifier as as_classifier
-from advdim.models.checkpoint import load_checkpoint
+from advdim.models.checkpoint import load_checkpoint, needs_code
 from advdim.models.contract import Classifier, Levels, Normalize, Resolution, device_of, resolution_of
 from advdim.models.loaders.factory import load_factory
 from advdim.models.loaders.factory import load_function as load_function
@@ -18,6 +19,7 @@ from advdim.models.loaders.keras import load_keras
 from advdim.models.loaders.pt2 import load_pt2
 from advdim.models.loaders.timm import load_timm
 from advdim.models.loaders.torchvision import load_torchvision
+from advdim.models.own_code import Code, names_code
 from advdim.models.weights import read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx, .keras or .safetensors file"
@@ -28,7 +30,7 @@ Statistic = float | Sequence[float]
 
 
 def load_model(
-    name: str | Path,
+    name: str | Path | Callable[..., Any] | Sequence[str | Callable[..., Any]],
     *,
     weights: str | Path | None = None,
     mean: Statistic | None = None,
@@ -40,7 +42,8 @@ def load_model(
 
     `name` is "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory", or the path of a .pt2, .onnx
     or .keras file or of a study's checkpoint. "model.onnx:NAME" names the output that holds the class scores.
-    `weights` is a local checkpoint for timm, torchvision or a factory.
+    `weights` is a local checkpoint for timm, torchvision or a factory. For a study's network with a backbone
+    or a defense of your own, it is the checkpoint, and `name` is that code, as it was given to the study.
     `mean` and `std`, of pixels in [0,1], replace the model's normalization or give it one. `resolution` is
     the size that it was trained at: one number, or (height, width). `classes` names its outputs, and makes
     CLIP or SigLIP a zero-shot classifier.
@@ -49,7 +52,13 @@ def load_model(
         raise InputError(f"Expected a list of class names, got {classes!r}.")
     names = None if classes is None else [str(label) for label in classes]
     size = None if resolution is None else _checked_resolution(resolution)
-    model = _load(str(name), Path(weights).expanduser() if weights else None, size, names)
+    file = Path(weights).expanduser() if weights else None
+    if file and needs_code(file):
+        given = name if isinstance(name, Sequence) or callable(name) else str(name)
+        parts = given.split(",") if isinstance(given, str) else [given] if callable(given) else given
+        model = load_checkpoint(file, [Code.of(part) for part in parts if callable(part) or names_code(part)])
+    else:
+        model = _load(str(name), file, size, names)
     model = normalized(model, mean, std)
     model.resolution, model.classes = size or model.resolution, names or model.classes
     return model.eval()
@@ -62,7 +71,7 @@ def _load(name: str, weights: Path | None, size: Resolution | None, classes: lis
         return load_timm(rest, weights, size)
     if hub.lower() == "torchvision":
         return load_torchvision(rest, weights)
-    if ".py:" in name or path.suffix == ".py":
+    if names_code(name):
         return load_factory(name, weights)
     if weights:
         raise InputError("Local weights go with timm:NAME, torchvision:NAME or file.py:factory.")

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from advdim.report.blocks import Plot, Section, Table
-from advdim.report.formats import fixed, text
+from advdim.report.formats import fixed, network_title, text
 from advdim.report.pictures import ladder_figure
 from advdim.runs.run import Run
 
@@ -129,22 +129,31 @@ def method(run: Run) -> Section:
             "CLIP resizes every image to 224 px with antialiasing, so its encoder's dimension never "
             "changes. Read its exponent apart from the others."
         )
-    if steps := [
-        f"{n['pgd_step']:g} ({n['model']}, {n['regime']}, {n['resolution']} px)"
-        for n in networks
-        if "pgd_step" in n
-    ]:
+    if steps := [f"{n['pgd_step']:g} ({network_title(n, settings)})" for n in networks if "pgd_step" in n]:
         blocks.append(
             f"PGD's untargeted step was tuned on other images than those reported: {'; '.join(steps)}."
         )
-    if trained := [{"reach_mse": None} | n | n["training"] for n in networks if "training" in n]:
+    if trained := [
+        {"reach_mse": None, "seed": settings["seed"]} | n | n["training"] for n in networks if "training" in n
+    ]:
         table = pd.DataFrame(trained)[
-            ["model", "regime", "resolution", "epochs", "best_epoch", "reach_mse", "seconds", "checkpoint"]
+            [
+                "model",
+                "regime",
+                "resolution",
+                "seed",
+                "epochs",
+                "best_epoch",
+                "reach_mse",
+                "seconds",
+                "checkpoint",
+            ]
         ]
         columns = {
             "Model": text("model"),
             "Regime": text("regime"),
             "px": text("resolution"),
+            "Seed": text("seed"),
             "Epochs": text("epochs"),
             "Kept": text("best_epoch"),
         }

@@ -3,16 +3,17 @@
 from advdim.attacks.findings import FINDINGS, audit_sentence
 from advdim.report.account import plain_table
 from advdim.report.blocks import Plot, Section, Table
+from advdim.report.formats import network_title
 from advdim.runs.run import Run
 
 SHOWN_AUDITS = 8  # more are folded away
 
 
 def checks(run: Run) -> Section:
-    networks = run.summary["networks"]
+    networks, settings = run.summary["networks"], run.summary["settings"]
     records = [
         {
-            "network": f"{n['model']}, {n['regime']}, {n['resolution']} px",
+            "network": network_title(n, settings),
             "attacks": count,
             "found": FINDINGS[name][0],
             "done": FINDINGS[name][1],
@@ -26,7 +27,7 @@ def checks(run: Run) -> Section:
         "infinite distance and stays in every count."
     ]
     audits = [
-        {"network": f"{n['model']}, {n['regime']}, {n['resolution']} px", "audit": audit_sentence(verdict)}
+        {"network": network_title(n, settings), "audit": audit_sentence(verdict)}
         for n in networks
         for verdict in n.get("audits", ())
     ]

@@ -4,16 +4,19 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from advdim.analysis import curves
-from advdim.analysis.bootstrap import Resampling, columns
+from advdim.analysis.bootstrap import Resampling
+from advdim.analysis.regimes import exponent_change
 from advdim.analysis.scaling import exponents
+from advdim.analysis.seeds import as_columns, resampled_over_seeds, seed_count
+from advdim.bounds.quantile import Estimate
 from advdim.plots import style
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import accuracy, distance_interval, interval, percent, text
+from advdim.report.seeds import coverage
 from advdim.report.untargeted import plot_series
 from advdim.runs.run import Run
 
@@ -50,26 +53,33 @@ NULL_TOLERANCE = 0.05
 def series_of(run: Run) -> pd.DataFrame:
     """The controls' rows, each completed by the lowest resolution, where it is the standard network."""
     rows, controls = curves.untargeted(run.samples), run.tables["controls"]
-    standard = rows[
-        (rows["model"] == run.summary["settings"]["backbones"][0]) & (rows["regime"] == "standard")
-    ]
+    backbone = run.summary.get("explained", run.summary["settings"]["backbones"][0])
+    standard = rows[(rows["model"] == backbone) & (rows["regime"] == "standard")]
     lowest = standard[standard["resolution"] == min(run.summary["data"]["resolutions"])]
     shared = [lowest.assign(regime=name) for name in controls["regime"].unique() if name != "linear"]
+    if seed_count(rows) > 1:  # the linear classifier has no training noise, and stands for every seed
+        linear = controls["regime"] == "linear"
+        shared += [controls[linear].assign(seed=seed) for seed in rows["seed"].unique()]
+        controls = controls[~linear]
     return pd.concat([standard, *shared, controls], ignore_index=True)
 
 
 def exponent_table(rows: pd.DataFrame) -> pd.DataFrame:
     resampling, rows = Resampling(rows["file"]), curves.above_chance(rows)
     series = {name: rows[rows["regime"] == name] for name in TITLES}
-    slopes = {
-        name: exponents(one, resampling) for name, one in series.items() if one["dimension"].nunique() > 1
-    }
-    standard = slopes.get("standard", np.nan)
+    series = {name: one for name, one in series.items() if one["dimension"].nunique() > 1}
+
+    def difference(name: str) -> Estimate:
+        if "standard" not in series:
+            return Estimate(math.nan, -math.inf, math.inf)
+        both = rows[rows["regime"].isin([name, "standard"])]
+        return resampled_over_seeds(both, partial(exponent_change, resampling, name, "standard"))
+
     return pd.DataFrame(
         {"control": name, "title": TITLES[name]}
-        | columns("exponent", slope)
-        | columns("difference", slope - standard)
-        for name, slope in slopes.items()
+        | as_columns("exponent", resampled_over_seeds(one, partial(exponents, resampling=resampling)))
+        | as_columns("difference", difference(name))
+        for name, one in series.items()
     )
 
 
@@ -144,8 +154,7 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
             partial(figure_of, table[~table["at_chance"]], slopes),
         ),
         *(reading(row, lowest, falls) for row in records),
-        "Each network was trained once. The intervals cover the choice of test images, and not that of the "
-        "training seed.",
+        coverage(rows),
         Table(
             "control_exponents",
             "Each control's exponent, and how it differs from the measured one.",

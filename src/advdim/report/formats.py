@@ -78,6 +78,12 @@ def network_columns(table: pd.DataFrame) -> dict[str, Cell]:
     return varied | ({"px": text("resolution")} if "resolution" in table else {})
 
 
+def network_title(network: dict, settings: dict) -> str:
+    """Of an entry in the summary's `networks`."""
+    seed = f", seed {network['seed']}" if settings.get("seeds", 1) > 1 else ""
+    return f"{network['model']}, {network['regime']}, {network['resolution']} px{seed}"
+
+
 def to_csv(table: Table) -> str:
     data = table.data.copy()
     for name in data.select_dtypes(exclude=["number", "bool"]):

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from advdim.analysis.curves import NETWORK, untargeted
+from advdim.analysis.seeds import first_seed
 from advdim.plots import style
 
 ROWS = 6
@@ -27,7 +28,7 @@ def gallery_figure(
     gallery: pd.DataFrame, rows: pd.DataFrame, names: Sequence[str], sizes: dict[str, list[int]]
 ) -> Figure:
     """`sizes` give the height and width of each resolution; one that they lack is square."""
-    gallery = gallery.merge(untargeted(rows)[[*NETWORK, "file", "prediction", "mse"]])
+    gallery = gallery.merge(untargeted(first_seed(rows))[[*NETWORK, "file", "prediction", "mse"]])
     shown = (
         gallery.groupby("resolution").head(max(1, ROWS // gallery["resolution"].nunique())).to_dict("records")
     )

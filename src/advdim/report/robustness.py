@@ -8,7 +8,7 @@ from advdim.analysis import chance, curves
 from advdim.analysis.scaling import scaling_table
 from advdim.analysis.targeted import pools
 from advdim.attacks.findings import loose
-from advdim.report import account, explanation, gate, localization, targeted, untargeted
+from advdim.report import account, explanation, gate, localization, seeds, targeted, untargeted
 from advdim.report.blocks import Plot, Report, Section
 from advdim.report.checks import checks
 from advdim.report.pictures import gallery_figure
@@ -44,6 +44,10 @@ def report(run: Run) -> Report:
     sections = opening + untargeted.sections(
         curves.untargeted(rows), curves.untargeted(best), table, scaling, settings["norm"]
     )
+    if summary["kind"] == "study":
+        answer += f" {seeds.coverage(rows)}"
+        compared, tables = seeds.sections(rows)
+        sections, results = sections + compared, results | tables
     if len(pools(rows)):
         section, overhead = targeted.section(rows, best, names)
         sections.append(section)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from advdim.analysis import curves
 from advdim.analysis.comparison import pgd_table
+from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.bounds.quantile import show
 from advdim.plots import style
 from advdim.report import formats
@@ -66,18 +67,21 @@ def rate_figure(
     figure, (axes,) = style.panels()
     grid, groups = style.log_grid(rows[column]), list(curves.networks(rows))
     for (network, group), color in zip(groups, style.ramp(len(groups)), strict=True):
-        values = (group if risk else curves.correct(group))[column]
+        counted = group if risk else curves.correct(group)
+        values = counted[column]
         share = curves.share_within(values, grid)
         label = (
             f"{network['resolution']} px"
             + f", {style.literal(network['model'])}, {network['regime']}" * named
         )
         if not risk and column == "mse":
-            label += f": MSE90 {show(curves.quantile(values, curves.RATE).value)}"
+            label += f": MSE90 {show(quantile_over_seeds(counted, column, curves.RATE).value)}"
         axes.plot(grid, share, color=color, label=label, drawstyle="steps-post")
-        axes.fill_between(
-            grid, *curves.share_band(share, len(values)), color=color, alpha=0.15, linewidth=0, step="post"
-        )
+        band = curves.share_band(share, per_seed(len(values), group))
+        axes.fill_between(grid, *band, color=color, alpha=0.15, linewidth=0, step="post")
+        for part in each_seed(counted) if seed_count(counted) > 1 else ():
+            own = curves.share_within(part[column], grid)
+            axes.plot(grid, own, color=color, linewidth=0.4, drawstyle="steps-post")
     style.rate_axes(
         axes, grid, across, "Risk" if risk else "Attack success rate", None if risk else curves.RATE
     )
@@ -141,6 +145,8 @@ def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
         f" {formats.BEST} marks the most robust network at each resolution, chosen on validation images."
         * bool(star)
     )
+    if (seeds := table["seeds"].max()) > 1:
+        caption += f" It is the geometric mean of {seeds} seeds, and its interval includes training noise."
     if table["at_chance"].any():
         caption += " A network at chance does not read its images, so its MSE90 is no sign of robustness."
     return Table("robustness", caption, table, columns)
@@ -181,7 +187,12 @@ def sections(
     several = len(table) > table["resolution"].nunique()
     whose = " of the most robust network at each resolution" * several
     labelled = bool(rows["label"].notna().all())
-    bands = " Bands are exact 95% intervals."
+    bands, bars = " Bands are exact 95% intervals.", "exact 95% intervals"
+    covered = "The interval covers the choice of images, and not that of the training seed."
+    if seed_count(rows) > 1:
+        bands = " Thin lines are the seeds. Bands are 95% intervals of their mean, for the choice of images."
+        bars = "95% intervals that include training noise"
+        covered = "It is the mean of the seeds' slopes, and the interval includes training noise."
     overview: list[str | Table | Plot] = [
         Plot(
             "asr",
@@ -217,13 +228,12 @@ def sections(
         exponents = network_columns(scaling) or {"Model": text("model")}
         caption = (
             "Slope of ln MSE90 on ln n, with a 95% bootstrap interval paired by image. At -1 the L2 radius "
-            "is constant, and at 0 the MSE is. The interval covers the choice of images, and not that of "
-            "the training seed."
+            f"is constant, and at 0 the MSE is. {covered}"
         )
         blocks: list[str | Table | Plot] = [
             Plot(
                 "scaling",
-                "MSE90, and the same distance as an L2 radius. Bars, where drawn, are exact 95% intervals; "
+                f"MSE90, and the same distance as an L2 radius. Bars, where drawn, are {bars}; "
                 "an upper end needs 36 attacked images.",
                 lambda: scaling_figure(table[~table["at_chance"]]),
             ),

@@ -18,8 +18,10 @@ NETWORKS, SUFFIX = "networks", ".safetensors"
 SPLIT = "split.parquet"
 
 
-def checkpoint_name(model: str, regime: str, resolution: int) -> str:
-    return re.sub(r"[^\w.-]+", "_", f"{model}-{regime}-{resolution}{SUFFIX}")
+def checkpoint_name(model: str, regime: str, resolution: int, seed: int | None = None) -> str:
+    """`seed` is None for a study's first, whose name is then the same however many follow."""
+    ending = "" if seed is None else f"-seed{seed}"
+    return re.sub(r"[^\w.-]+", "_", f"{model}-{regime}-{resolution}{ending}{SUFFIX}")
 
 
 def regime_in_name(checkpoint: Path) -> str | None:

@@ -55,7 +55,7 @@ def open_baseline(settings: Gating, folder: Path) -> Run | None:
     if baseline.folder.resolve() == folder.resolve():
         raise InputError(f"This run would replace its baseline, {folder}. Choose another folder with --out.")
     pairing.check_comparable(baseline)
-    if len(baseline.samples[["model", "regime"]].drop_duplicates()) > 1:
+    if len(baseline.samples.filter(["model", "regime", "seed"]).drop_duplicates()) > 1:
         raise InputError(f"{baseline.folder} holds several networks. Measure one, and take that as baseline.")
     return baseline
 

@@ -10,11 +10,15 @@ from advdim.runs.folder import claimed
 from advdim.runs.run import WORK, Run
 from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.place import photo_paths, run_folder
-from advdim.workflows.study.settings import study_settings
+from advdim.workflows.study.settings import study_settings, with_names
 
 
 def run_study(source: Any, **options: Any) -> Run:
-    """Train and attack networks at each resolution. `source` is the images, or a TOML file of settings."""
+    """Train and attack networks at each resolution. `source` is the images, or a TOML file of settings.
+
+    Beside names, `backbones` may hold functions of the number of classes, and `regimes` may hold defenses.
+    """
+    options, objects = with_names(options)
     settings = study_settings(name_of_images(source), options)
     folder = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml"))
 
@@ -24,7 +28,7 @@ def run_study(source: Any, **options: Any) -> Run:
     from advdim.workflows.study.plan import Plan
 
     with from_memory(source, settings) as given:
-        settings, device, collection, resolutions = study.checked(settings, given)
+        settings, device, collection, resolutions, code = study.checked(settings, given, objects)
         with (
             claimed(folder, "study", photo_paths(collection)) as claim,
             pool_for(settings, device, claim.work, []) as pool,
@@ -32,12 +36,13 @@ def run_study(source: Any, **options: Any) -> Run:
             ladder = build_ladder(
                 collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
             )
-            plan = Plan(settings, ladder, claim.work, device)
+            plan = Plan(settings, ladder, claim.work, device, code)
             return claim.publish(write_report(study.study_into(claim.draft, plan, pool)))
 
 
 def plan_study(source: Any, **options: Any) -> pd.DataFrame:
     """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
+    options, objects = with_names(options)
     settings = study_settings(name_of_images(source), options)
     work = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml")) / WORK
 
@@ -47,9 +52,9 @@ def plan_study(source: Any, **options: Any) -> pd.DataFrame:
     from advdim.workflows.study.plan import Plan
 
     with from_memory(source, settings) as given:
-        settings, device, collection, resolutions = study.checked(settings, given)
+        settings, device, collection, resolutions, code = study.checked(settings, given, objects)
     ladder = foreseen_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
-    return estimate(study.all_jobs(Plan(settings, ladder, work, device)), device)
+    return estimate(study.all_jobs(plan := Plan(settings, ladder, work, device, code)), plan)
 
 
 def run_demo(out: str | None = None, **options: Any) -> Run:

@@ -48,7 +48,7 @@ def control_jobs(plan: Plan) -> list[Job]:
     def coarse(resolution: int) -> Constraints:
         return Constraints(subspace=subspaces.upsampled((3, resolution, resolution), lowest))
 
-    jobs = [_linear_job(plan, resolution) for resolution in plan.ladder.rungs]
+    jobs = [_linear_job(plan, resolution) for resolution in plan.ladder.rungs if plan.later_seed is None]
     for r in higher:
         own = plan.subject(backbone, "freedom", r, plan.training(backbone, r, "standard"))
         jobs += attack(own, constraints=partial(coarse, r), variant=lowest)

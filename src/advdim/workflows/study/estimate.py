@@ -11,6 +11,8 @@ from advdim.attacks.goal import linearize
 from advdim.jobs.job import Job
 from advdim.models import backbones
 from advdim.models.contract import Classifier, Logits
+from advdim.models.own_code import own_backbone
+from advdim.workflows.study.plan import Plan
 
 REFERENCE = ("mobilenet", 64)  # what the cost of a job with no network is counted in
 
@@ -25,14 +27,22 @@ def gradient_seconds(model: Logits, batch: torch.Tensor) -> float:
     return min(times)
 
 
-def estimate(jobs: Sequence[Job], device: torch.device) -> pd.DataFrame:
+def estimate(jobs: Sequence[Job], plan: Plan) -> pd.DataFrame:
     """Each job's usual number of gradients, at the measured price of one. Nothing is downloaded."""
+    device, own = (
+        plan.device,
+        {plan.label(name): plan.code[name] for name in plan.code.keys() & plan.settings.backbones},
+    )
 
     @cache
     def price(backbone: str, resolution: int) -> float:
-        network = backbones.create_timm(backbones.BACKBONES.get(backbone, backbone), pretrained=False)
-        model = Classifier(network, backbones.preprocessing(network)).eval().requires_grad_(False).to(device)
-        fixed = network.pretrained_cfg.get("fixed_input_size")
+        if backbone in own:
+            model, fixed = own_backbone(own[backbone], plan.ladder.collection.classes, resolution), False
+        else:
+            network = backbones.create_timm(backbones.BACKBONES.get(backbone, backbone), pretrained=False)
+            model = Classifier(network, backbones.preprocessing(network))
+            fixed = network.pretrained_cfg.get("fixed_input_size")
+        model.eval().requires_grad_(False).to(device)
         batch = 64 if device.type == "cuda" else 2 if fixed else max(2, min(32, 2**18 // resolution**2))
         return gradient_seconds(model, torch.rand(batch, 3, resolution, resolution, device=device)) / batch
 

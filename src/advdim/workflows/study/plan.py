@@ -1,7 +1,7 @@
 """A study as jobs: train each network, then attack it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,16 @@ from advdim import devices, storage
 from advdim.data.collection import Photo, sample
 from advdim.data.ladder import Ladder
 from advdim.jobs import attacking, denoising
-from advdim.jobs.attacking import Subject, Workbench
+from advdim.jobs.attacking import Subject, Workbench, seed_title
 from advdim.jobs.job import PROGRESS, Job, job_folder
 from advdim.models import backbones
 from advdim.models.checkpoint import load_checkpoint, save_checkpoint
-from advdim.models.defenses import defend
+from advdim.models.defenses import behind, defend
+from advdim.models.own_code import Code, own_backbone, own_defense
 from advdim.training.adversarial import PAPER_REACH, Recipe
 from advdim.training.examples import Examples
 from advdim.training.finetune import default_epochs, finetune
+from advdim.workflows.study.own_code import backbone_key, defense_key
 from advdim.workflows.study.settings import StudySettings
 
 NETWORK = "network.safetensors"
@@ -40,11 +42,44 @@ class NetworkJobs:
 
 @dataclass
 class Plan:
+    """The jobs of one training seed. The split, the attacked photos and the attack follow `settings.seed`."""
+
     settings: StudySettings
     ladder: Ladder
     work: Path
     device: torch.device
+    code: dict[str, Code] = field(default_factory=dict)  # the user's own backbones and defenses, by name
     bench: Workbench = field(default_factory=Workbench)
+    later_seed: int | None = None  # None for the first, whose jobs are those of a study with one seed
+    code_keys: dict[tuple[str, int], str] = field(default_factory=dict)
+
+    @property
+    def seed(self) -> int:
+        return self.settings.seed if self.later_seed is None else self.later_seed
+
+    @cached_property
+    def seeds(self) -> list["Plan"]:
+        """This plan, and that of each later seed."""
+        later = range(self.seed + 1, self.seed + self.settings.seeds)
+        return [self, *(replace(self, later_seed=seed) for seed in later)]
+
+    def label(self, name: str) -> str:
+        """What the rows call a backbone or a regime."""
+        return self.code[name].label if name in self.code else name
+
+    def _own(self, backbone: str, regime: str) -> dict[str, Code]:
+        names = {"backbone": backbone, "defense": regime}
+        return {part: self.code[name] for part, name in names.items() if name in self.code}
+
+    def _key(self, name: str, resolution: int) -> str:
+        """All that decides a backbone or a regime."""
+        if name in self.code and (name, resolution) not in self.code_keys:
+            self.code_keys[name, resolution] = (
+                backbone_key(self.code[name], self.ladder.collection.classes, resolution)
+                if name in self.settings.backbones
+                else defense_key(self.code[name], resolution)
+            )
+        return self.code_keys.get((name, resolution), name)
 
     @cached_property
     def tested(self) -> list[Photo]:
@@ -66,16 +101,21 @@ class Plan:
 
     @cached_property
     def denoiser(self) -> Job:
-        """Trained once, on the lowest rung: a rung added above it then leaves the denoiser as it is."""
+        """Trained on the lowest rung: a rung added above it then leaves the denoiser as it is."""
         lowest = min(self.ladder.rungs)
-        return denoising.denoiser_job(
+        job = denoising.denoiser_job(
             self.work,
             self.settings.denoiser,
             (self.ladder.key, lowest),
             lambda: self.examples(self.rung(lowest), "train"),
             lambda: self.examples(self.rung(lowest), "validation"),
             self.device,
-            self.settings.seed,
+            self.seed,
+        )
+        return (
+            job
+            if self.settings.denoiser.weights
+            else replace(job, name=job.name + seed_title(self.later_seed))
         )
 
     def training(
@@ -85,8 +125,9 @@ class Plan:
         settings, classes = self.settings, self.ladder.collection.classes
         pixels = pixels or self.rung(resolution)
         count = len(self.ladder.photos("train"))
+        own, model_name, regime_name = self._own(backbone, regime), self.label(backbone), self.label(regime)
         further = settings.further_epochs if regime != "standard" else None
-        epochs = further or settings.epochs or default_epochs(regime, count)
+        epochs = further or settings.epochs or default_epochs("jpeg" if "defense" in own else regime, count)
         needs: tuple[Job, ...] = (
             () if regime == "standard" else (self.training(backbone, resolution, "standard"),)
         )
@@ -98,13 +139,19 @@ class Plan:
         )
 
         def train(folder: Path) -> dict[str, Any]:
-            with devices.seeded(settings.seed, self.device):
+            with devices.seeded(self.seed, self.device):
                 if needs:
-                    model = load_checkpoint(needs[0].folder / NETWORK)
+                    model = load_checkpoint(
+                        needs[0].folder / NETWORK, [*self._own(backbone, "standard").values()]
+                    )
+                elif "backbone" in own:
+                    model = own_backbone(own["backbone"], classes, resolution)
                 else:
                     model = backbones.build(
                         backbone, classes, resolution, frozen=backbone in backbones.FROZEN, pretrained=True
                     )
+                if "defense" in own:
+                    model = behind(own_defense(own["defense"], resolution), model)
             if regime in ("jpeg", "denoise"):
                 model = defend(
                     model, regime, quality=settings.jpeg_quality, denoiser=needs[-1].folder / denoising.FILE
@@ -117,20 +164,20 @@ class Plan:
                 further=bool(needs),
                 recipe=recipe,
                 rate=settings.learning_rate,
-                seed=settings.seed,
+                seed=self.seed,
                 progress_file=folder / PROGRESS,
             )
-            save_checkpoint(folder / NETWORK, model, backbone, regime=regime)
+            save_checkpoint(folder / NETWORK, model, model_name, regime_name, own)
             dimension = 3 * resolution**2
             return notes | ({"reach_mse": recipe.radius(dimension) ** 2 / dimension} if recipe else {})
 
         defense = settings.jpeg_quality if regime == "jpeg" else recipe
         parts = (
             self.ladder.key,
-            settings.seed,
-            backbone,
+            self.seed,
+            self._key(backbone, resolution),
             resolution,
-            regime,
+            self._key(regime, resolution),
             epochs,
             settings.learning_rate,
             defense,
@@ -140,12 +187,12 @@ class Plan:
         passes = 2.2 * epochs if not recipe else epochs * (4.4 + (4 if recipe.name == "fast" else 80))
         cost = count * (0.6 if backbone in backbones.FROZEN and not recipe else passes)
         return Job(
-            f"Train: {backbone}, {regime}, {resolution} px",
+            f"Train: {model_name}, {regime_name}, {resolution} px{seed_title(self.later_seed)}",
             folder,
             train,
             needs,
             cost,
-            (backbone, resolution),
+            (model_name, resolution),
         )
 
     def subject(
@@ -157,17 +204,19 @@ class Plan:
             return source(self.ladder.rows_of(photos)), {}
 
         outputs = {name: index for index, name in enumerate(self.ladder.collection.classes)}
+        code = [*self._own(backbone, regime).values()]
         return Subject(
-            backbone,
-            regime,
+            self.label(backbone),
+            self.label(regime),
             resolution,
-            storage.key_of(training.key, regime, resolution),
-            lambda: load_checkpoint(training.folder / NETWORK).to(self.device),
+            storage.key_of(training.key, self.label(regime), resolution),
+            lambda: load_checkpoint(training.folder / NETWORK, code).to(self.device),
             read,
             self.ladder.photos("train")[0],
             outputs,
             self.device,
             (training,),
+            seed=self.later_seed,
         )
 
     @cached_property

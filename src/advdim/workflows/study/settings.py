@@ -1,15 +1,17 @@
 """The settings of `advdim study`."""
 
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     model_validator,
 )
 
-from advdim.errors import InputError
+from advdim.errors import InputError, choose
 from advdim.settings.common import (
     REGIMES,
     Attacking,
@@ -26,6 +28,14 @@ from advdim.settings.common import (
     validated,
 )
 from advdim.storage import read_text
+
+OBJECT = "python:"  # begins the name of a backbone or a defense that was passed as an object
+Objects = dict[str, Callable[..., Any]]
+
+
+def _regime(name: str) -> str:
+    own = name.startswith(OBJECT) or ".py:" in name or name.endswith(".py")
+    return name.strip() if own else choose("regime", name, REGIMES)
 
 
 class Adversarial(Settings):
@@ -44,8 +54,9 @@ class Adversarial(Settings):
 class StudySettings(Attacking, Selecting, Scalable):
     backbones: Annotated[list[str], Listed, Field(min_length=1), Distinct] = Field(["mobilenet"])
     regimes: Annotated[
-        list[Annotated[str, one_of("regime", *REGIMES)]], Listed, Field(min_length=1), Distinct
+        list[Annotated[str, AfterValidator(_regime)]], Listed, Field(min_length=1), Distinct
     ] = Field(["standard"])
+    seeds: Count = 1  # times that each network is trained, with `seed` and the numbers after it
     epochs: Count | None = None
     further_epochs: Count | None = None  # of the regimes that start from the standard network
     validation_limit: Count | None = None  # images attacked to choose the most robust network
@@ -57,6 +68,26 @@ class StudySettings(Attacking, Selecting, Scalable):
     localize: bool = True
     explain: bool = False
     synthetic: bool = False  # the report then says so
+
+
+def with_names(options: dict[str, Any]) -> tuple[dict[str, Any], Objects]:
+    """Settings hold only text, so a backbone or a defense that is given as an object goes there by name."""
+    objects: Objects = {}
+
+    def named(item: Any) -> Any:
+        if not callable(item):
+            return item
+        name = getattr(item, "__name__", type(item).__name__)
+        if objects.setdefault(OBJECT + name, item) is not item:
+            raise InputError(f"Two backbones or defenses are called {name}. Give one another __name__.")
+        return OBJECT + name
+
+    options = dict(options)
+    for key in ("backbones", "regimes"):
+        given = [options[key]] if callable(options.get(key)) else options.get(key)
+        if isinstance(given, list | tuple):
+            options[key] = [named(item) for item in given]
+    return options, objects
 
 
 def study_settings(source: str | Path, options: dict[str, Any]) -> StudySettings:
@@ -79,5 +110,7 @@ def study_settings(source: str | Path, options: dict[str, Any]) -> StudySettings
     for section, key in ((saved, "images"), (saved, "out"), (saved.get("denoiser", {}), "weights")):
         if key in section and not section[key].startswith("hf:"):
             section[key] = str(path.parent / Path(section[key]).expanduser())
+    for key in saved.keys() & {"backbones", "regimes"}:
+        saved[key] = [str(path.parent / Path(n).expanduser()) if ".py:" in n else n for n in saved[key]]
     merged = {k: saved.get(k, {}) | v if isinstance(v, dict) else v for k, v in options.items()}
     return validated(StudySettings, saved | merged)

@@ -1,5 +1,8 @@
 """`advdim study`: build the ladder, run the plan, and write the run."""
 
+import re
+from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,32 +20,41 @@ from advdim.jobs.execution import Pool, execute
 from advdim.jobs.job import Job, in_order
 from advdim.models.backbones import checked_backbone
 from advdim.models.denoiser import load_denoiser
+from advdim.models.own_code import Code, own_backbone, own_defense
 from advdim.runs.checkpoints import NETWORKS, checkpoint_name
 from advdim.runs.run import Run, replace_outputs, write_run
 from advdim.workflows.dataset import describe, selected
 from advdim.workflows.localize import work as localizing
 from advdim.workflows.study import controls
+from advdim.workflows.study.own_code import own_code
 from advdim.workflows.study.plan import NETWORK, NetworkJobs, Plan
-from advdim.workflows.study.settings import StudySettings
+from advdim.workflows.study.settings import Objects, StudySettings
 
 SHOWN_CLASSES = 6
 
 
 def checked(
-    settings: StudySettings, given: Collection | None
-) -> tuple[StudySettings, torch.device, Collection, list[int]]:
-    """Settings, device, photos and rungs that are known to be good, so that no job fails on them hours in."""
+    settings: StudySettings, given: Collection | None, objects: Objects
+) -> tuple[StudySettings, torch.device, Collection, list[int], dict[str, Code]]:
+    """Settings, device, photos, rungs and code that are known to be good, so that no job fails hours in."""
     attacking.recipe_of(settings)
     device = devices.resolve(settings.device)
     if settings.denoiser.weights:
         load_denoiser(settings.denoiser.weights)
-    backbones = list(dict.fromkeys(map(checked_backbone, settings.backbones)))
+    code = own_code(settings, objects)
+    backbones = list(dict.fromkeys(n if n in code else checked_backbone(n) for n in settings.backbones))
     collection, resolutions = selected(settings, settings.resolutions, given)
     assign_splits(collection.photos, [photo.digest for photo in collection.photos], settings.seed)
     if settings.explain and (len(resolutions) < 2 or settings.norm != "l2"):
         raise InputError(
             "explain compares resolutions in L2: it needs at least two of them, and the norm l2."
         )
+    with devices.seeded(0, device):
+        for name, resolution in product(code, resolutions):
+            if name in backbones:
+                own_backbone(code[name], collection.classes, resolution)
+            else:
+                own_defense(code[name], resolution)
     # The controls are held against the standard network.
     regimes = list(dict.fromkeys(["standard"] * settings.explain + settings.regimes))
     return (
@@ -50,39 +62,67 @@ def checked(
         device,
         collection,
         resolutions,
+        code,
     )
+
+
+def networks_of(plan: Plan) -> list[NetworkJobs]:
+    return [network for seed in plan.seeds for network in seed.networks]
+
+
+def _name(network: NetworkJobs) -> tuple[str, str, int]:
+    """The same for all its seeds."""
+    return network.subject.model, network.subject.regime, network.subject.resolution
 
 
 def first_jobs(plan: Plan) -> list[Job]:
     """All but the targeted attacks, which may wait for the choice of the most robust networks."""
-    return in_order([job for n in plan.networks for job in (n.training, *n.validation, *n.untargeted)])
+    return in_order([job for n in networks_of(plan) for job in (n.training, *n.validation, *n.untargeted)])
 
 
 def extra_jobs(plan: Plan) -> dict[str, list[Job]]:
     """Further jobs, by the name of the table that their rows make."""
     extras = localizing.jobs_for_study(plan) if plan.settings.localize else {}
-    return extras | ({"controls": controls.control_jobs(plan)} if plan.settings.explain else {})
+    if plan.settings.explain:
+        extras["controls"] = [job for seed in plan.seeds for job in controls.control_jobs(seed)]
+    return extras
 
 
 def all_jobs(plan: Plan) -> list[Job]:
     """Before the most robust networks are known, the first at each resolution stands in for them."""
     per_rung = len(plan.networks) // len(plan.ladder.rungs)
-    aimed = plan.networks[:: 1 if plan.settings.targeted_networks == "all" else per_rung]
+    aimed = networks_of(plan)[:: 1 if plan.settings.targeted_networks == "all" else per_rung]
     extras = [job for jobs in extra_jobs(plan).values() for job in jobs]
     return in_order(first_jobs(plan) + [job for n in aimed for job in n.targeted] + extras)
 
 
+def _whole(networks: list[NetworkJobs], jobs: Callable[[NetworkJobs], list[Job]]) -> list[NetworkJobs]:
+    """Those whose `jobs` are done for every seed: the seeds that happened to survive would mislead."""
+    broken = {_name(n) for n in networks if not all(job.done for job in jobs(n))}
+    return [n for n in networks if _name(n) not in broken]
+
+
+def _with_seed(rows: pd.DataFrame, first: int) -> pd.DataFrame:
+    """The jobs of the first seed write none."""
+    if not len(rows):
+        return rows
+    seed = rows.pop("seed").fillna(first).astype(int) if "seed" in rows else first
+    rows.insert(list(rows).index("resolution"), "seed", seed)
+    return rows
+
+
 def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
-    settings, networks, extras = plan.settings, plan.networks, extra_jobs(plan)
+    settings, extras = plan.settings, extra_jobs(plan)
     failures = execute(first_jobs(plan), pool)
-    finished = [n for n in networks if all(job.done for job in (*n.validation, *n.untargeted))]
-    validation = results.stacked([results.gather(n.validation) for n in finished])
+    finished = _whole(networks_of(plan), lambda n: n.validation + n.untargeted)
+    validation = _with_seed(results.stacked([results.gather(n.validation) for n in finished]), plan.seed)
     chosen = {n.subject.resolution: (n.subject.model, n.subject.regime) for n in finished}
     chosen |= most_robust(validation) if len(validation) else {}
     best = [n for n in finished if chosen[n.subject.resolution] == (n.subject.model, n.subject.regime)]
     aimed = finished if settings.targeted_networks == "all" else best
     later = [job for n in aimed for job in n.targeted] + [job for jobs in extras.values() for job in jobs]
     failures |= execute([job for job in in_order(later) if job.name not in failures], pool)
+    aimed = _whole(aimed, lambda n: n.targeted)
 
     def own_jobs(network: NetworkJobs) -> list[Job]:
         return network.untargeted + (network.targeted if network in aimed else [])
@@ -103,9 +143,9 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     files = []
     for network in finished:
         subject = network.subject
-        name = f"{NETWORKS}/{checkpoint_name(subject.model, subject.regime, subject.resolution)}"
+        name = f"{NETWORKS}/{checkpoint_name(*_name(network), subject.seed)}"
         files.append(results.publish(network.training.folder / NETWORK, folder / name))
-        about = {"checkpoint": name, "training": network.training.notes}
+        about = {"seed": subject.seed or plan.seed, "checkpoint": name, "training": network.training.notes}
         about |= {"pgd_step": network.tuning.notes["step"]} if network.tuning else {}
         summary["networks"].append(attacking.diagnostics(subject, own_jobs(network)) | about)
     if "denoise" in settings.regimes and plan.denoiser.done:
@@ -116,17 +156,22 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     replace_outputs(folder, NETWORKS, files)
 
     tables = {
-        "samples": samples,
+        "samples": _with_seed(samples, plan.seed),
         "validation": validation,
         "split": split_table(plan.ladder),
-        "gallery": results.stacked([results.gather(n.untargeted, "gallery") for n in best]),
+        "gallery": results.stacked(
+            [results.gather(n.untargeted, "gallery") for n in best if n.subject.seed is None]
+        ),
         "ladder": _examples(plan.ladder),
     }
     for name, jobs in extras.items():
         by_title: dict[str, list[Job]] = {}
         for job in jobs:
-            by_title.setdefault(job.name.partition(", images ")[0], []).append(job)
+            by_title.setdefault(re.split(r", (?:seed|images) \d", job.name)[0], []).append(job)
         tables[name] = results.stacked([results.gather(group) for group in by_title.values()])
+    if "controls" in tables:
+        summary["explained"] = plan.label(settings.backbones[0])
+        tables["controls"] = _with_seed(tables["controls"], plan.seed)
     return write_run(folder, "study", summary, tables)
 
 

@@ -18,6 +18,7 @@ from advdim.data.spooling import listed
 from advdim.errors import InputError
 from advdim.jobs.job import Lazy
 from advdim.models.adapters import as_classifier
+from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Model, in_float32
 from advdim.models.loading import load_function, load_model, normalized
 from advdim.models.predicting import takes_gray
@@ -62,9 +63,8 @@ def _target(
     spare: int,
 ) -> Target:
     device, given_names = devices.resolve(settings.device), _given_names(settings.classes)
-    checkpoint = (
-        Path(settings.model).expanduser() if model is None and settings.model.endswith(SUFFIX) else None
-    )
+    file = str(settings.weights) if needs_code(settings.weights) else settings.model
+    checkpoint = Path(file).expanduser() if model is None and file.endswith(SUFFIX) else None
     studied = with_study_split(everything, checkpoint) if checkpoint else None
     everything = studied or everything
     split = _split(settings, everything, studied=bool(studied))
