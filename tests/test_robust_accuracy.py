@@ -54,7 +54,7 @@ def test_the_robust_images_are_those_beyond_the_exact_distance(order, wrap):
 def test_no_more_images_are_left_than_by_a_long_independent_attack(order, blind):
     model, (images, _) = digits.network(blind), held_out(40)
     reference = digits.long_attack(model, images, None, order)
-    eps = float(reference.quantile(0.5, interpolation="lower"))
+    eps = 1.002 * float(reference.quantile(0.5, interpolation="lower"))  # off the very edge of that image
     score = advdim.robust_accuracy(model, images, eps=eps, norm=order)
     assert score.robust.sum() <= (reference > eps).sum()
     assert_valid(score, model, images, model(images).argmax(1))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks import auto
-from advdim.attacks.algorithms.ascent import Ascent, unbroken
+from advdim.attacks.algorithms.ascent import unbroken
 from advdim.attacks.algorithms.race import RIVALS, Race, Run
 from advdim.attacks.algorithms.square import Square
 from advdim.attacks.engine.ledger import Ledger
@@ -34,8 +34,8 @@ HEATS = [Heat(EVERY_RIVAL, 0.5, SAMPLE), Heat(RESTARTS, 0.1, SAMPLE), Heat(LONG,
 FINAL = Heat([Run(rank % 2, 40, blur, True) for rank, blur in enumerate((0, 0, 0.1, 0.3, 0.7, 0))], 0.02, 1)
 FINALS = 3  # at most; the next one runs only if the last one fooled an image
 REACH = 1.5  # times the largest gain seen in a heat: an image with a smaller gap takes part
-NEAR_DISTANCE = 0.25  # in L1 and L0, an example up to this share over the budget always gets the remedies
 SPOT_QUERIES, SQUARE_QUERIES = 48, 5000  # of the spot check; and of what follows if it wins, as in AutoAttack
+DENSE = ("l2", "linf")  # in the sparse norms, each of the two searches finds examples that the other misses
 PLAIN = {"probabilities", "random"}  # the findings under which ascents need no help
 
 
@@ -47,7 +47,7 @@ def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
         ledger.distance.new_tensor(scope.budgets),
     )
     graded, thorough = "no_gradient" not in diagnosis.findings, scope.effort == "thorough"
-    raced, masked = graded and norm in Ascent.norms and not diagnosis.affine, False
+    raced, masked = graded and not diagnosis.affine, False
 
     def left() -> Tensor:
         return rows[unbroken(budgets, ledger.distance[rows]) > 0]
@@ -60,23 +60,13 @@ def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
             masked = _outdone(race)
 
     # 2. The minimum-norm search, with its repairs and its own audit, wherever ascents do not suffice.
-    if not scope.least and (masked or not raced or set(diagnosis.findings) - PLAIN) and len(some := left()):
+    suffice = raced and not masked and norm in DENSE and set(diagnosis.findings) <= PLAIN
+    if not scope.least and not suffice and len(some := left()):
         with ledger.apart(some, enough=min(scope.budgets)) as part:
             part.distance.fill_(torch.inf)
             auto.auto(part, part.rows, scope)
 
-    # 3. Its remedies, for the images that it left near a budget.
-    if graded and not raced and not diagnosis.affine and len(some := left()):
-        with ledger.apart(some, enough=min(scope.budgets)) as part:
-            radius = unbroken(budgets, part.distance)
-
-            def excess(at: Tensor) -> Tensor:
-                return (part.distance[at] / radius[at]).log()
-
-            held, remedy = part.held(part.rows), partial(auto.remedies, auto.restarts_for(part, scope))
-            audited(held, excess, remedy, (excess(held) <= NEAR_DISTANCE) | thorough, SAMPLE // 2)
-
-    # 4. Random search at the budget, where no gradient can be trusted.
+    # 3. Random search at the budget, where no gradient can be trusted.
     if (masked or not graded or "misleading" in diagnosis.findings) and norm in Square.norms:
         some = left()
         ledger.findings |= {"masked": len(some)} if masked else {}
@@ -132,7 +122,8 @@ def _heats(race: Race, *, thorough: bool) -> None:
 def _outdone(race: Race) -> bool:
     """Whether a few queries of random search lower the margins of a sample as far as all ascents have."""
     ledger, rows = race.ledger, race.unbroken(race.ledger.rows)
-    if not len(rows) or ledger.ready.judge.random:  # there, random search would only pick lucky draws
+    # On a random model, it would only pick lucky draws.
+    if not len(rows) or ledger.ready.judge.random or ledger.constraints.norm not in Square.norms:
         return False
     rows = rows[:: max(1, len(rows) // SAMPLE)][:SAMPLE]
     radius = race.radius(rows)

@@ -1,4 +1,4 @@
-"""Projected gradient ascent inside a budget, in L2 or L-infinity. docs/robust-accuracy.md has its equations.
+"""Projected gradient ascent inside a budget. docs/robust-accuracy.md has its equations.
 
 A run goes from progress 0 to 1 with momentum and a shrinking step. Its early gradients may be taken at noisy
 points, which shows it the pixels that a robust network has learned to ignore. Once it fools the model, it
@@ -6,16 +6,16 @@ starts over at the next smaller budget, so that an image is searched in full at 
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.constraints.geometry import Iterate, movable
+from advdim.attacks.constraints.geometry import Iterate
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import Problem, linearize
-from advdim.attacks.rowwise import over, per_image, size, unit
+from advdim.attacks.rowwise import over, per_image, size
 from advdim.bounds.budget import within
 from advdim.models.contract import Logits
 
@@ -38,7 +38,7 @@ class Ascending(State):
     radius: Tensor
     rival: Tensor
     steps: Tensor  # of a run
-    blur: Tensor  # the first noise's deviation, in the root mean square of a change that fills the ball
+    blur: Tensor  # at the start, as a share of the ball's own
     age: Tensor
     bias: Tensor  # (N, classes): the true logits less those of the copy, at the clean image
 
@@ -47,15 +47,15 @@ class Ascending(State):
 class Ascent:
     """`found.margin` is the least margin against the rival, at the last radius."""
 
+    ball: Ball
     depth: float = 0.0  # the share of the clean margin by which an example must pass the boundary
     random: bool = False  # the model is, so an early success may be a lucky draw and only the end counts
-    norms: ClassVar = ("l2", "linf")
 
     def start(
         self, problem: Problem, constraints: Constraints, origin: Tensor, radius: Tensor, **run: Tensor
     ) -> Ascending:
         at = Iterate(origin, torch.zeros_like(origin), *constraints.room(problem.x))
-        project(at, radius, constraints.norm)
+        self.ball.project(at, radius)
         return Ascending.of(problem, at=at, radius=radius, age=torch.zeros_like(radius), **run)
 
     def update(self, model: Logits, constraints: Constraints, s: Ascending) -> None:
@@ -63,8 +63,9 @@ class Ascent:
         progress = s.age / s.steps
 
         # Look, and keep what fools the model.
-        filled = s.radius if norm == "linf" else s.radius / at.delta[0].numel() ** 0.5
-        spread = s.blur * filled * (1 - progress / BLUR_UNTIL).clamp_min(0)
+        spread = (
+            s.blur * self.ball.blur(s.radius, at.delta[0].numel()) * (1 - progress / BLUR_UNTIL).clamp_min(0)
+        )
         point = (problem.x + at.delta).addcmul_(torch.randn_like(at.delta[:1]), per_image(spread, at.delta))
         logits, pullback = linearize(model, point.clamp_(0, 1))
         logits = logits + s.bias
@@ -84,19 +85,4 @@ class Ascent:
         # Step.
         gradient = pullback(weights)
         at.momentum.mul_(MOMENTUM).addcmul_(gradient, per_image(over(1, size(gradient)), gradient))
-        direction = at.momentum.sign() if norm == "linf" else unit(movable(at, at.momentum).mul_(at.momentum))
-        step = s.radius * (FIRST_STEP * (1 - progress) ** 2 + LAST_STEP / s.steps)
-        at.delta.addcmul_(direction, per_image(-step, direction))
-        project(at, s.radius, norm)
-
-
-def project(at: Iterate, radius: Tensor, norm: str) -> None:
-    """Into the ball and the box, in place."""
-    delta = at.delta
-    if norm == "linf":
-        delta.clamp_(-per_image(radius, delta), per_image(radius, delta)).clamp_(at.low, at.high)
-        return
-    # Scaling before the clip lets the values that are far past a wall stay on it.
-    for _ in range(2):
-        shrink = over(radius, size(delta.clamp(at.low, at.high))).clamp(max=1)
-        delta.mul_(per_image(shrink, delta)).clamp_(at.low, at.high)
+        self.ball.descend(at, s.radius, FIRST_STEP * (1 - progress) ** 2 + LAST_STEP / s.steps)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.ascent import ALL_RIVALS, Ascending, Ascent, unbroken
+from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.goal import Problem, linearize
 
@@ -14,13 +15,12 @@ RIVALS = 9  # the classes with the highest clean scores, as in AutoAttack
 # How far past the boundary a copy must see an example, for the model itself to agree nearly always.
 DEPTH = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.02}
 MAJORITY = 0.5  # of a random model's draws; asking for more would count a lost coin toss as robust
-BLUR = {"linf": 1.2, "l2": 8.0}  # an L2 change gathers in few pixels, so each moves far more than the mean
 
 
 class Run(NamedTuple):
     rank: int  # of its rival: 0 is the one that has come nearest so far
     steps: int
-    blur: float = 0.0  # as a share of the norm's `BLUR`
+    blur: float = 0.0  # as a share of the norm's `balls.BLUR`
     elsewhere: bool = False  # start toward another image, not at the clean one
 
 
@@ -28,6 +28,7 @@ class Race:
     def __init__(self, ledger: Ledger, budgets: Tensor) -> None:
         problem = ledger.problem
         self.ledger, self.budgets = ledger, budgets
+        self.ball = Ball(ledger.constraints.norm, float(budgets.max()))
         own, others = problem.split(problem.logits)
         scores, classes = others.topk(min(RIVALS, others.shape[1] - 1))
         self.rivals, self.margins = classes, own[:, None] - scores  # (N, rivals)
@@ -57,7 +58,7 @@ class Race:
         if not len(rows):
             return
         network = ledger.ready.copies.exact if exact else ledger.ready.copies.fast
-        rule = Ascent(DEPTH[network.precision], ledger.ready.judge.random)
+        rule = Ascent(self.ball, DEPTH[network.precision], ledger.ready.judge.random)
         order = self.margins[rows].argsort(dim=1, stable=True)
         runs = [run for run in runs if run.rank < order.shape[1]]
         settings = torch.tensor(runs, dtype=torch.float32, device=device).repeat_interleave(len(rows), 0)
@@ -75,7 +76,7 @@ class Race:
                 budgets=self.budgets.expand(len(at), -1),
                 rival=self.rivals[queue[at], column[at]],
                 steps=steps[at],
-                blur=blur[at] * BLUR[constraints.norm],
+                blur=blur[at],
                 bias=self.bias[queue[at]] * (network.precision != "float32"),
             )
 

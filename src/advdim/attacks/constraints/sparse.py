@@ -45,6 +45,27 @@ def _peaks(scores: Tensor) -> Tensor:
     return functional.pad(flat, (0, -flat.shape[1] % blocks)).view(len(flat), -1, blocks).amax(1)
 
 
+def soft_threshold(at: Iterate, budget: Tensor, *, quantize: bool = False) -> None:
+    """Project the perturbation onto the L1 ball inside the box, in place."""
+    wish = at.delta
+
+    def cut(values: Tensor, threshold: Tensor) -> Tensor:
+        kept = values.sub(per_image(threshold, values)).clamp_(min=0)
+        return on_grid_(kept) if quantize else kept
+
+    # Each value gives its excess over the threshold, less its excess over the threshold plus its room.
+    magnitude, room = wish.abs(), wall_ahead(at, -wish).abs_()
+    magnitude.mul_(room.sign())
+    peaks, past = _peaks(magnitude), _peaks(magnitude - room)
+    threshold = bisect(
+        lambda t: (cut(peaks, t) - cut(past, t)).sum(1) <= budget, 0 * budget, peaks.amax(1), L1_HALVINGS
+    )
+    change = cut(magnitude, threshold).clamp_(max=room)
+    if not quantize:  # two values of one block may both have passed
+        change = scaled(change, over(budget, change.flatten(1).sum(1)).clamp(max=1))
+    torch.copysign(change, wish, out=at.delta)
+
+
 @dataclass(frozen=True)
 class Manhattan(Geometry):
     """L1: a gradient step, then the soft threshold that meets a budget."""
@@ -63,23 +84,9 @@ class Manhattan(Geometry):
             budget = budget + (move.decrease > 0) * (more < 1 / TOP_LEVEL) / TOP_LEVEL
         step = (L1_STEP * move.decay + L1_LEAST_STEP) * total.clamp(max=1).where(total > 0, 1.0)
         growth = over(budget, total).clamp(1, 2).where(~searching, 1.0)  # a Newton step grows by scaling
-        wish = at.delta.addcmul_(at.momentum, per_image(-step, at.delta)).mul_(per_image(growth, at.delta))
+        at.delta.addcmul_(at.momentum, per_image(-step, at.delta)).mul_(per_image(growth, at.delta))
 
-        def cut(values: Tensor, threshold: Tensor) -> Tensor:
-            kept = values.sub(per_image(threshold, values)).clamp_(min=0)
-            return on_grid_(kept) if quantize else kept
-
-        # Each value gives its excess over the threshold, less its excess over the threshold plus its room.
-        magnitude, room = wish.abs(), wall_ahead(at, -wish).abs_()
-        magnitude.mul_(room.sign())
-        peaks, past = _peaks(magnitude), _peaks(magnitude - room)
-        threshold = bisect(
-            lambda t: (cut(peaks, t) - cut(past, t)).sum(1) <= budget, 0 * total, peaks.amax(1), L1_HALVINGS
-        )
-        change = cut(magnitude, threshold).clamp_(max=room)
-        if not quantize:  # two values of one block may both have passed
-            change = scaled(change, over(budget, change.flatten(1).sum(1)).clamp(max=1))
-        torch.copysign(change, wish, out=at.delta)
+        soft_threshold(at, budget, quantize=quantize)
         return torch.ones_like(total), 0.0
 
 
