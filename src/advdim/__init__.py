@@ -39,6 +39,7 @@ _NAMES = {
     "build_report": "workflows.report",
     "plan_study": "workflows.study.command",
     "export_dataset": "workflows.dataset",
+    "export": "workflows.export",
     "open_run": "runs.run",
 }
 __all__ = [*_MODULES, *_NAMES]

@@ -7,7 +7,19 @@ from typing import Any
 
 import typer
 
-from advdim.cli import bounds, dataset, demo, errors, localize, measure, options, report, study, subspace
+from advdim.cli import (
+    bounds,
+    dataset,
+    demo,
+    errors,
+    export,
+    localize,
+    measure,
+    options,
+    report,
+    study,
+    subspace,
+)
 from advdim.errors import InputError
 
 app = typer.Typer(
@@ -21,6 +33,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     measure.measure,
+    export.export,
     study.study,
     subspace.subspace,
     localize.localize,

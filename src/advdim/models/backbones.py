@@ -81,7 +81,8 @@ def build(
             if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == len(classes):
                 for parameter in layer.parameters():
                     nn.init.zeros_(parameter)
-    return Classifier(network, before, classes=classes, resolution=resolution)
+    architecture = None if frozen else f"timm:{name}"
+    return Classifier(network, before, classes=classes, resolution=resolution, architecture=architecture)
 
 
 def _heads(network: Any) -> nn.Module:

@@ -20,7 +20,7 @@ Size = tuple[int, int]  # height, width
 Resolution = int | Size
 Preprocess = Callable[[Image.Image, Size], np.ndarray]  # to (C, H, W) in uint8; see recipes.py
 
-DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime")
+DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime", "architecture")
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")  # their modules register all that they call
 
 
@@ -83,7 +83,7 @@ class Classifier(nn.Module):
     """A network behind its preprocessing, with what is known of its classes and its input.
 
     `recipe` makes its input from a photo. `notes` are sentences for the report. `regime` is how a study
-    trained it.
+    trained it. `architecture` is the name under which a library builds the network, such as "timm:resnet18".
     """
 
     def __init__(
@@ -97,6 +97,7 @@ class Classifier(nn.Module):
         recipe: Preprocess | None = None,
         notes: Sequence[str] = (),
         regime: str | None = None,
+        architecture: str | None = None,
     ) -> None:
         super().__init__()
         self.before = nn.Sequential(*before)
@@ -107,6 +108,7 @@ class Classifier(nn.Module):
         self.recipe = recipe
         self.notes = list(notes)
         self.regime = regime
+        self.architecture = architecture
 
     def rebuilt(self, before: Sequence[nn.Module], network: Model | None = None) -> "Classifier":
         """The same description, with other layers in front, or with another network."""

@@ -84,6 +84,8 @@ class Arranged(nn.Module):
         self.model, self.layout = model, layout
 
     def forward(self, images: Tensor) -> Tensor:
+        if torch.compiler.is_exporting() and not self.layout.largest:  # a split would fix the batch size
+            return self.model(self.layout.arranged(images))
         scores = []
         for part in images.split(self.layout.largest or max(1, len(images))):
             missing = self.layout.smallest - len(part)

@@ -12,6 +12,7 @@ from advdim.errors import InputError, import_extra
 from advdim.models.adapters import as_classifier as as_classifier
 from advdim.models.checkpoint import load_checkpoint, needs_code
 from advdim.models.contract import Classifier, Levels, Normalize, Resolution, device_of, resolution_of
+from advdim.models.exporting.weights import around, bare_network, exported_description
 from advdim.models.loaders.factory import load_factory
 from advdim.models.loaders.factory import load_function as load_function
 from advdim.models.loaders.huggingface import load_huggingface
@@ -19,10 +20,11 @@ from advdim.models.loaders.keras import load_keras
 from advdim.models.loaders.pt2 import load_pt2
 from advdim.models.loaders.timm import load_timm
 from advdim.models.loaders.torchvision import load_torchvision
-from advdim.models.own_code import Code, names_code
-from advdim.models.weights import read_weights, without_architecture
+from advdim.models.own_code import Code, names_code, own_backbone
+from advdim.models.weights import load_into, read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx, .keras or .safetensors file"
+LIBRARIES = ("timm:", "torchvision:")
 NORMALIZED = "Inside the model, pixels in [0,1] are normalized with"
 UNNORMALIZED = "The model is given pixels in [0,1], with no normalization added."
 
@@ -48,20 +50,46 @@ def load_model(
     the size that it was trained at: one number, or (height, width). `classes` names its outputs, and makes
     CLIP or SigLIP a zero-shot classifier.
     """
-    if isinstance(classes, str):
-        raise InputError(f"Expected a list of class names, got {classes!r}.")
-    names = None if classes is None else [str(label) for label in classes]
-    size = None if resolution is None else _checked_resolution(resolution)
+    size, names = _checked_resolution(resolution), _checked_names(classes)
     file = Path(weights).expanduser() if weights else None
     if file and needs_code(file):
         given = name if isinstance(name, Sequence) or callable(name) else str(name)
         parts = given.split(",") if isinstance(given, str) else [given] if callable(given) else given
         model = load_checkpoint(file, [Code.of(part) for part in parts if callable(part) or names_code(part)])
+    elif file and (about := exported_description(file)):
+        model = _load_exported(str(name), file, about)
     else:
         model = _load(str(name), file, size, names)
+    return described_by_user(model, mean=mean, std=std, resolution=size, classes=names).eval()
+
+
+def described_by_user(
+    model: Classifier,
+    *,
+    mean: Statistic | None,
+    std: Statistic | None,
+    resolution: int | Sequence[int] | None,
+    classes: Sequence[str] | None,
+) -> Classifier:
+    """The same network, with whichever of these are given in place of its own."""
     model = normalized(model, mean, std)
-    model.resolution, model.classes = size or model.resolution, names or model.classes
-    return model.eval()
+    model.resolution = _checked_resolution(resolution) or model.resolution
+    model.classes = _checked_names(classes) or model.classes
+    return model
+
+
+def _load_exported(name: str, path: Path, about: dict[str, Any]) -> Classifier:
+    """`name` builds the network. All else is as the file describes it."""
+    if about["factory_takes_classes"]:
+        model = own_backbone(Code.of(name), about["classes"], about["resolution"])
+    elif name.lower().startswith(LIBRARIES):
+        model = _load(name, path, about["network_size"] and resolution_of(about["network_size"]), None)
+    else:
+        model = _load(name, None, None, about["classes"])
+    load_into(network := bare_network(model), read_weights(path), path)
+    model = around(network, about)
+    model.notes.insert(0, f"The weights are those of {path.name}.")
+    return model
 
 
 def _load(name: str, weights: Path | None, size: Resolution | None, classes: list[str] | None) -> Classifier:
@@ -87,14 +115,30 @@ def _load(name: str, weights: Path | None, size: Resolution | None, classes: lis
     if path.suffix.lower() in loaders:
         return loaders[path.suffix.lower()](path, size)
     if path.suffix.lower() == ".safetensors":
-        return load_checkpoint(path)
+        if not (about := exported_description(path)):
+            return load_checkpoint(path)
+        # A file may name a library's architecture, and neither code nor a repository.
+        if not re.fullmatch(rf"({'|'.join(LIBRARIES)})[\w.-]+", about["architecture"] or ""):
+            raise InputError(
+                f"{path} holds weights alone. Give the model that they belong to, such as file.py:factory or "
+                f"hf:NAME, with --weights {path}"
+            )
+        return _load_exported(about["architecture"], path, about)
     if path.is_file():
         read_weights(path)
         raise without_architecture(path)
     raise InputError(f"Cannot find the model {name!r}. Expected {FORMS}.")
 
 
-def _checked_resolution(resolution: int | Sequence[int]) -> Resolution:
+def _checked_names(classes: Sequence[str] | None) -> list[str] | None:
+    if isinstance(classes, str):
+        raise InputError(f"Expected a list of class names, got {classes!r}.")
+    return None if classes is None else [str(label) for label in classes]
+
+
+def _checked_resolution(resolution: int | Sequence[int] | None) -> Resolution | None:
+    if resolution is None:
+        return None
     sides = np.atleast_1d(resolution)
     if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (2,)) or sides.min() < 1:
         raise InputError(f"Expected the resolution in pixels, or (height, width); got {resolution!r}.")

@@ -18,12 +18,24 @@ from timm.data.transforms import ResizeKeepRatio
 from torchvision import transforms
 from torchvision.transforms import functional
 
+from advdim.data.preprocessing import planes, resized
 from advdim.models.contract import Size
 
 
 def _with_channels(image: Image.Image, channels: int) -> Image.Image:
     mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
+
+
+@dataclass(frozen=True)
+class CropRecipe:
+    """That of a study with `fit = "crop"`, for a network that has left its run folder."""
+
+    def __call__(self, image: Image.Image, size: Size) -> np.ndarray:
+        return planes(resized(_with_channels(image, 3), size, "crop"))
+
+    def __str__(self) -> str:
+        return "A bilinear, antialiased resize of the center of the photo."
 
 
 @dataclass(frozen=True)

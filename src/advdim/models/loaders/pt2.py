@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from advdim.errors import InputError, first_line
 from advdim.models.contract import Classifier, Levels, Resolution, scores_of
+from advdim.models.exporting.description import KEY, as_described, parsed
 from advdim.models.layout import SQUASHES, Arranged, Layout, described, layout_of, squashed
 from advdim.models.outputs import scores_index
 from advdim.models.weights import unreadable
@@ -39,8 +40,9 @@ class Program(nn.Module):
 
 def load_pt2(path: Path, resolution: Resolution | None) -> Classifier:
     logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback before it raises
+    extras = {KEY: ""}
     try:
-        program = torch.export.load(_safe_copy_on_cpu(path))
+        program = torch.export.load(_safe_copy_on_cpu(path), extra_files=extras)
     except InputError:
         raise
     except Exception as error:
@@ -59,7 +61,8 @@ def load_pt2(path: Path, resolution: Resolution | None) -> Classifier:
     squash = _cut_squash(graph)
     network = squashed(Arranged(Program(graph, example.dtype, index), layout), squash)
     notes = [f"The class scores are output {index} of {path.name}; its first holds features."] * bool(index)
-    return described(network, layout, [] if example.dtype.is_floating_point else [Levels()], notes)
+    model = described(network, layout, [] if example.dtype.is_floating_point else [Levels()], notes)
+    return as_described(model, parsed(extras[KEY], path)) if extras.get(KEY) else model
 
 
 def _safe_copy_on_cpu(path: Path) -> io.BytesIO:

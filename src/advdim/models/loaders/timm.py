@@ -82,4 +82,5 @@ def timm_classifier(
         channels=channels,
         recipe=recipe,
         notes=notes,
+        architecture=(name := network.pretrained_cfg.get("architecture")) and f"timm:{name}",
     )

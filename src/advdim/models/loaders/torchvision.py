@@ -48,6 +48,7 @@ def load_torchvision(name: str, weights: Path | None) -> Classifier:
         channels=channels,
         recipe=TorchvisionRecipe(*steps, channels),
         notes=notes,
+        architecture=f"torchvision:{name}",
     )
 
 

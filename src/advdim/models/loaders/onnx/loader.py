@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line
 from advdim.models.contract import Classifier, Levels, Model, Resolution
+from advdim.models.exporting.description import KEY, as_described, parsed
 from advdim.models.layout import Arranged, Layout, described, layout_of, squashed
 from advdim.models.loaders.onnx import graphs
 from advdim.models.loaders.onnx.conversion import converted, with_free_batch
@@ -59,6 +60,7 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
         raise unreadable(path, error) from error
     if not model.graph.node:
         raise unreadable(path, EOFError("it holds no graph."))
+    about = next((parsed(entry.value, path) for entry in model.metadata_props if entry.key == KEY), None)
     image = graphs.image_input(model, path)
     if (dtype := DTYPES.get(image.type.tensor_type.elem_type)) is None:
         raise InputError(f"{path} must take pixels as floats or uint8, but takes {graphs.type_name(image)}.")
@@ -82,7 +84,8 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
     except Exception as error:  # the converter fails in many ways, and the graph can be attacked without it
         notes.append(f"{path.name} has no gradient, since it could not be converted: {first_line(error)}")
         log.warning(notes[-1])
-    return described(squashed(network, squash), layout, before, notes)
+    classifier = described(squashed(network, squash), layout, before, notes)
+    return as_described(classifier, about) if about else classifier
 
 
 def _samples(layout: Layout, resolution: Resolution | None, before: list[Levels]) -> Tensor:

@@ -1,0 +1,168 @@
+"""`advdim export`: a model as a file that loads without advdim, published only if its outputs agree."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advdim import devices, storage
+from advdim.errors import InputError, first_line
+from advdim.loading import load_images
+from advdim.models.adapters import adapted, as_classifier
+from advdim.models.checkpoint import needs_code
+from advdim.models.contract import Classifier, Logits, as_logits, evaluating, in_float32, size_of
+from advdim.models.exporting.graphs import WRITERS
+from advdim.models.exporting.weights import around, bare_network, exported_description, save_weights
+from advdim.models.jpeg import JPEG
+from advdim.models.loading import Statistic, described_by_user, load_model
+from advdim.models.own_code import CPU, OwnDefense
+from advdim.models.predicting import takes_gray
+from advdim.models.recipes import CropRecipe
+from advdim.models.weights import load_into, read_weights
+from advdim.runs.checkpoints import study_fit
+
+SUFFIXES = (".safetensors", *WRITERS)
+# Of the largest score. Another runtime's float32 is off by about 1e-6 of it, and a lost layer by about 1.
+TOLERANCE = 1e-3
+BATCHES = (1, 2, 5)  # the first two are the sizes that a trace is most apt to treat as special
+PHOTOS = 32
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    classes: list[str] | None
+    input_size: tuple[int, int, int]  # channels, height, width
+    checked: int  # images
+    difference: float  # the largest in any score, as a share of the largest score
+
+
+def export(
+    model: Any,
+    out: str | Path,
+    *,
+    weights: str | Path | None = None,
+    mean: Statistic | None = None,
+    std: Statistic | None = None,
+    resolution: int | Sequence[int] | None = None,
+    classes: Sequence[str] | None = None,
+    images: str | Path | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """Write a model, or what `load_model` opens, as .safetensors, .pt2 or .onnx: the ending of `out`.
+
+    The file's outputs are checked against the model's, on random images and on a sample of `images`.
+    A file that is in the way is replaced only with `overwrite`, and never if the model came from it.
+    """
+    path, name = Path(out).expanduser(), str(model) if isinstance(model, str | Path) else None
+    _check_place(path, name, weights, overwrite)
+    told: dict[str, Any] = {"mean": mean, "std": std, "resolution": resolution, "classes": classes}
+    if name or weights:
+        original = load_model(model, weights=weights, **told)
+        if study_fit(Path(str(weights) if needs_code(weights) else str(name)).expanduser()) == "crop":
+            original.recipe = CropRecipe()
+    elif callable(model):
+        original = described_by_user(as_classifier(model), **told)
+    else:
+        raise InputError(f"Expected a model or its name, got {type(model).__name__}.")
+    original = as_classifier(in_float32(original, CPU))
+    if not original.resolution:
+        raise InputError("The model does not say what size it takes. Give its resolution.")
+    if any(isinstance(part, JPEG) for part in original.modules()):
+        raise InputError(
+            "The JPEG defense is a real codec, which no exported file can hold. Without it this is another "
+            "model, so keep the study's checkpoint."
+        )
+    original.channels = 1 if takes_gray(original, size_of(original.resolution)) else 3
+    shape = (original.channels, *size_of(original.resolution))
+    batches = _random_batches(shape)
+    batches += [load_images(images, model=original, limit=PHOTOS).images] if images else []
+
+    with devices.seeded(0, CPU), evaluating(original), storage.atomic(path) as scratch:
+        whole = as_classifier(adapted(original, batches[0]))
+        truth = _own_scores(whole, batches)
+        try:
+            written = _written(scratch, whole, batches[1])
+            difference = _difference(_scores(written, batches), truth)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # an exporter fails in many ways
+            raise InputError(
+                f"{_subject(original)} cannot be exported as {path.suffix}: {first_line(error)}"
+            ) from error
+        if not difference <= TOLERANCE:
+            raise InputError(
+                f"{_subject(original)} gives other scores as {path.suffix}: they differ by {difference:.1e} "
+                "of the largest. Nothing was written."
+            )
+    return Exported(path, original.classes, shape, len(truth), difference)
+
+
+def _check_place(path: Path, name: str | None, weights: str | Path | None, overwrite: bool) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"End the file's name in {', '.join(SUFFIXES)} to choose its format; got {path}.")
+    if not path.exists():
+        return
+    named = [name, name.rpartition(":")[0], name.partition(":")[2]] if name else []
+    for source in (Path(one).expanduser() for one in (*named, weights) if one):
+        if source.exists() and (path.samefile(source) or path.parent.samefile(source)):
+            raise InputError(f"The model comes from {path}, which is never replaced. Choose another name.")
+    if not overwrite or path.is_dir():
+        raise InputError(f"{path} exists. Choose another name, or replace a file with --overwrite.")
+
+
+def _subject(model: Classifier) -> str:
+    own = any(isinstance(layer, OwnDefense) for layer in model.before)
+    return f"The model, with its defense {model.regime}," if own else "The model"
+
+
+def _random_batches(shape: tuple[int, int, int]) -> list[Tensor]:
+    """Smooth images, as photos are, under a growing share of noise."""
+    generator, count = torch.Generator().manual_seed(0), sum(BATCHES)
+    coarse = torch.rand(count, shape[0], 4, 4, generator=generator)
+    smooth = nn.functional.interpolate(coarse, shape[1:], mode="bilinear")
+    noise = torch.rand(count, *shape, generator=generator)
+    return list(smooth.lerp(noise, torch.linspace(0, 1, count).view(-1, 1, 1, 1)).split(BATCHES))
+
+
+@torch.no_grad()
+def _scores(model: Logits, batches: list[Tensor]) -> Tensor:
+    return torch.cat([as_logits(model(batch.clone()), len(batch)) for batch in batches])
+
+
+def _difference(scores: Tensor, truth: Tensor) -> float:
+    return float((scores - truth).abs().max() / truth.abs().max().clamp(min=torch.finfo().tiny))
+
+
+def _own_scores(model: Classifier, batches: list[Tensor]) -> Tensor:
+    try:
+        truth, again = (_scores(model, batches) for _ in range(2))
+    except RuntimeError as error:
+        shape = tuple(batches[0].shape[1:])
+        raise InputError(f"The model fails on images of shape {shape}: {first_line(error)}") from error
+    if not _difference(again, truth) <= TOLERANCE:
+        raise InputError(f"{_subject(model)} gives random or undefined scores, so no file can be checked.")
+    if model.classes and len(model.classes) != truth.shape[1]:
+        raise InputError(
+            f"{len(model.classes)} class names were given, and the model has {truth.shape[1]} outputs."
+        )
+    return truth
+
+
+def _written(path: Path, model: Classifier, example: Tensor) -> Logits:
+    """The model that the new file holds."""
+    if writer := WRITERS.get(path.suffix.lower()):
+        return writer(path, model, example)
+    save_weights(path, model)
+    if model.architecture:
+        return load_model(path)
+    network, about = copy.deepcopy(bare_network(model)), exported_description(path)
+    assert about
+    for tensor in network.state_dict().values():
+        tensor.zero_()
+    load_into(network, read_weights(path), path)
+    return around(network, about)
