@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from advdim.attacks.constraints import subspaces as subspaces
     from advdim.loading import load_images as load_images
     from advdim.models.loading import load_model as load_model
+    from advdim.smoothing.api import certify as certify
 
 # Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
 _MODULES = {"bounds": "bounds", "subspaces": "attacks.constraints.subspaces"}
@@ -18,6 +19,8 @@ _NAMES = {
     "attack": "attacks.api",
     "robust_accuracy": "attacks.accuracy",
     "RobustAccuracy": "attacks.accuracy",
+    "certify": "smoothing.api",
+    "Certificates": "smoothing.api",
     "tune_step": "attacks.api",
     "AttackResult": "attacks.result",
     "PGD": "attacks.algorithms.pgd",

@@ -1,0 +1,147 @@
+"""`advdim.certify`, and what it returns."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from advdim import devices
+from advdim.attacks.api import check_callable, chunk_size
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.inputs import as_float, check_logits, checked_classes, model_inputs
+from advdim.bounds.budget import Share, share_of
+from advdim.models.contract import Model, device_of
+from advdim.settings.typed import as_budget
+from advdim.smoothing.attacking import least_change
+from advdim.smoothing.sampling import certified
+from advdim.smoothing.settings import Smoothing
+from advdim.smoothing.votes import PASSES_OF_AN_ATTACK, Voting
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+ABSTAIN = -1
+SHOWN = (0.0, 1.0, 2.0)  # radii in a summary, in sigmas
+
+
+@dataclass(frozen=True, repr=False)
+class Certificates:
+    """Of the smoothed model, which answers with the class that most noisy copies of an image are given."""
+
+    prediction: Tensor  # (N,); -1 where it abstains
+    radius: Tensor  # (N,): no smaller L2 change alters `prediction`; 0 where it abstains
+    correct: Tensor  # (N,): it answers, and with the label if there is one
+    draws: Tensor  # (N,) spent on each image
+    distance: Tensor | None  # (N,) with `attack`: a change of this size makes it wrong; inf if none was found
+    smoothing: Smoothing
+
+    @property
+    def abstained(self) -> Tensor:
+        return self.prediction == ABSTAIN
+
+    def accuracy(self, eps: float = 0.0) -> Share:
+        """The share of all images that are right, and certified up to `eps`."""
+        return share_of(int((self.correct & (self.radius >= eps)).sum()), len(self.radius))
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        columns = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        return pd.DataFrame({name: part.cpu().numpy() for name, part in columns.items()})
+
+    def plot(self, ax: Any = None) -> "Figure":
+        from advdim.plots.accuracy import Curve, accuracy_figure
+
+        curves = [Curve((self.radius * self.correct).cpu().numpy(), "certified", certified=True)]
+        curves += [] if self.distance is None else [Curve(self.distance.cpu().numpy(), "attacked")]
+        return accuracy_figure(curves, "l2", up="Accuracy of the smoothed model", ax=ax)
+
+    def __repr__(self) -> str:
+        sigma, alpha = self.smoothing.sigma, self.smoothing.alpha
+        lines = [
+            f"Certificates for the model smoothed with noise of sigma {sigma:g}, not for the model itself.",
+            f"Each holds with probability {1 - alpha:g}. "
+            f"It abstains on {int(self.abstained.sum())} of {len(self.radius)} images.",
+        ]
+        return "\n".join(
+            lines + [f"Certified at l2 {k * sigma:g}: {self.accuracy(k * sigma)}" for k in SHOWN]
+        )
+
+    def _repr_html_(self) -> str:
+        from advdim.plots.notebook import as_html
+
+        return as_html(repr(self), None)
+
+
+def certify(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    *,
+    sigma: float = Smoothing.sigma,
+    draws: int = Smoothing.draws,
+    alpha: float = Smoothing.alpha,
+    eps: float | None = None,
+    attack: bool = False,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Certificates:
+    """Certify an L2 radius around each image for the *smoothed* model. It says nothing of `model` itself.
+
+    Args:
+        model, images, labels, device, batch_size: As for `attack`. Train the model under the same noise.
+        sigma: The deviation of the Gaussian noise, on pixels in [0,1].
+        draws: The most for an image. They bound the radius: 10,000 allow 3.2 sigma, and 100,000 3.8.
+        alpha: The chance that an image's certificate is wrong.
+        eps: If only this radius matters, each image stops once it is certified or out of reach.
+        attack: Also search for a change that turns the smoothed model, as an upper bound.
+    """
+    check_callable(model)
+    smoothing, enough = Smoothing(sigma, draws, alpha), None if eps is None else as_budget(eps)
+    images, labels = model_inputs(model, images, labels)
+    where, count = devices.resolve(device or device_of(model) or images.device), len(images)
+    if not count:
+        none = images.new_zeros(0, dtype=torch.long)
+        return Certificates(
+            none, none.float(), none.bool(), none, none.float() if attack else None, smoothing
+        )
+    attacks = max(1, count * int(draws) // PASSES_OF_AN_ATTACK)
+    ready = Attacker(model, as_float(images[:1], where), attacks=attacks, batch_size=batch_size)
+    if labels is not None:
+        labels = checked_classes("labels", labels, count, ready.diagnosis.classes).to(where)
+    voting, size, parts = Voting(ready, sigma), chunk_size(images[0].numel(), where), []
+    with ready.holding(seed):
+        for first in range(0, count, size):
+            x, rows = as_float(images[first : first + size], where), slice(first, first + size)
+            check_logits(ready.logits(x), range(count)[rows])
+            truth = None if labels is None else labels[rows]
+            parts.append(certify_batch(voting, x, truth, smoothing, enough, attack=attack))
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in parts]).to(images.device)
+        for name, values in vars(parts[0]).items()
+        if isinstance(values, Tensor)
+    }
+    return replace(parts[0], **joined)
+
+
+def certify_batch(
+    voting: Voting,
+    images: Tensor,
+    labels: Tensor | None,
+    smoothing: Smoothing,
+    enough: float | None = None,
+    *,
+    attack: bool,
+) -> Certificates:
+    chosen, radius, draws = certified(voting, images, smoothing, enough)
+    truth, prediction = chosen if labels is None else labels, chosen.where(radius > 0, ABSTAIN)
+    distance = None
+    if attack:
+        wrong = (prediction != truth) & (prediction != ABSTAIN)
+        distance, rows = torch.zeros_like(radius), (~wrong).nonzero()[:, 0]
+        if len(rows):
+            distance[rows] = least_change(voting, images[rows], truth[rows], smoothing)
+    return Certificates(prediction, radius, prediction == truth, draws, distance, smoothing)
