@@ -132,11 +132,3 @@ def risk_table(rows: pd.DataFrame, budgets: ArrayLike) -> pd.DataFrame:
         }
         tables.append(pd.DataFrame(network | columns))
     return pd.concat(tables, ignore_index=True)
-
-
-def robust_accuracy_table(rows: pd.DataFrame, norm: str) -> pd.DataFrame:
-    budgets = np.array(list(BUDGETS[norm].values())) * (1 + 1e-5)  # 4/255 in float32 is a little over 4/255
-    return pd.DataFrame(
-        network | dict(zip(BUDGETS[norm], 1 - share_within(group["distance"], budgets), strict=True))
-        for network, group in networks(untargeted(rows))
-    )

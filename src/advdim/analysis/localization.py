@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,11 @@ from advdim.attacks.inputs import checked_images
 from advdim.data import augmentation
 from advdim.data.gathering import gathered
 from advdim.errors import InputError, choose
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 METHODS = ("conformal", "pca-box")
 HELD_OUT_SHARE, HELD_OUT_SAMPLES = 0.1, 2000
@@ -63,6 +68,23 @@ class Localization:
 
     def contains(self, images: Any) -> Tensor:
         return self.region.contains(_as_samples(images))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row. It computes `coverage` and `noise_rate`."""
+        import pandas as pd
+
+        names = ("method", "samples", "dimension", "log_volume", "rate", "coverage", "noise_rate")
+        return pd.DataFrame([{name: getattr(self, name) for name in names}])
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """The set's width along each of its axes, the widest first."""
+        from advdim.plots.widths import widths_figure
+
+        region = self.region
+        widths = (
+            region.high - region.low if isinstance(region, Box) else 2 * region.radius * region.deviations
+        )
+        return widths_figure(widths.cpu().numpy(), ax)
 
     def __repr__(self) -> str:
         return (

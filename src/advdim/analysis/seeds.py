@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv, stdtrit
 
 from advdim.analysis.bootstrap import estimate
+from advdim.bounds.budget import Share
 from advdim.bounds.quantile import Estimate, quantile
 
 SEED_COLUMNS = ("seed", "seed_first", "seed_second")  # the last two where two runs' seeds are crossed
@@ -111,5 +112,5 @@ def resampled_over_seeds(
         return Estimate(*(np.exp(ends) if log else ends).tolist())
 
 
-def as_columns(name: str, value: Estimate) -> dict[str, float]:
+def as_columns(name: str, value: Estimate | Share) -> dict[str, float]:
     return {name: value.value, f"{name}_low": value.low, f"{name}_high": value.high}

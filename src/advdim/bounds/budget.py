@@ -10,6 +10,7 @@ from scipy.special import betaincinv
 
 # What float32 adds to a change of exactly the budget: in summing its norm, and in adding it to a pixel.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 1e-5, 1e-7
+LEVELS = 255  # steps from black to white in an 8-bit image
 
 
 def within(distance: Any, eps: Any) -> Any:

@@ -81,9 +81,8 @@ def _withdraw_verdict(arguments: list[str]) -> None:
     group: Any = typer.main.get_command(app)
     lenient = {"resilient_parsing": True, "ignore_unknown_options": True}
     given = group.commands["measure"].make_context("measure", words[1:], **lenient).params
-    sources = [given.get(name) or "" for name in ("model", "weights", "images")]
     with suppress(InputError, OSError):  # the mistake itself is what the user must hear of
-        withdraw(folder_for("measure", given.get("out"), *sources))
+        withdraw(folder_for("measure", given.get("out"), *measure.folder_sources(given)))
 
 
 def _status(arguments: list[str]) -> int | None:

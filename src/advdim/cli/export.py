@@ -28,7 +28,7 @@ def export(
 ) -> None:
     """Write a model as a file that loads without advdim."""
     from advdim.settings.typed import as_items, as_numbers, with_sizes
-    from advdim.workflows.target.preparing import _given_names
+    from advdim.workflows.target.preparing import read_class_names
 
     (size,) = with_sizes({"resolutions": [resolution]}).get("sizes", [resolution])
     done = quietly(
@@ -36,7 +36,7 @@ def export(
         model,
         out,
         weights=weights,
-        classes=_given_names(as_items(classes)),
+        classes=read_class_names(as_items(classes)),
         resolution=int(size) if str(size).isdecimal() else size,
         mean=as_numbers(mean),
         std=as_numbers(std),

@@ -6,21 +6,12 @@ from typer import Argument, Option
 
 from advdim.cli.errors import start_log
 
-Model = Annotated[
-    str,
-    Argument(
-        metavar="MODEL",
-        help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx or study "
-        ".safetensors file.",
-    ),
-]
-Images = Annotated[
-    str,
-    Argument(
-        metavar="IMAGES",
-        help="Class folders, a file of labels, plain photos, Parquet files or hf:NAME.",
-    ),
-]
+MODEL_FORMS = (
+    "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx or study .safetensors file."
+)
+IMAGE_FORMS = "Class folders, a file of labels, plain photos, Parquet files or hf:NAME."
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_FORMS)]
+Images = Annotated[str, Argument(metavar="IMAGES", help=IMAGE_FORMS)]
 Out = Annotated[str | None, Option(metavar="DIR", help="The run folder. By default a folder under runs/.")]
 Resolutions = Annotated[str | None, Option(metavar="64,128", help="Image sizes in px.")]
 Sizes = Annotated[
@@ -32,22 +23,17 @@ Sizes = Annotated[
 LabelColumn = Annotated[
     str | None, Option(metavar="NAME", help="The column of a label file that holds the class.")
 ]
-Mean = Annotated[
-    str | None,
-    Option(metavar="R,G,B", help="The model's normalization, for pixels in [0,1]. By default its own."),
-]
-Std = Annotated[str | None, Option(metavar="R,G,B", help="See --mean. A fraction such as 1/255 works too.")]
-Transform = Annotated[
-    str | None,
-    Option(metavar="file.py:function", help="Your own resize: from a PIL image to pixels in [0,1]."),
-]
-ModelFit = Annotated[
-    str | None,
-    Option(
-        metavar="squash|crop",
-        help="Resize the whole photo, or its center. By default the model's own recipe, or else squash.",
-    ),
-]
+MEAN = Option(metavar="R,G,B", help="The model's normalization, for pixels in [0,1]. By default its own.")
+Mean = Annotated[str | None, MEAN]
+STD = Option(metavar="R,G,B", help="See --mean. A fraction such as 1/255 works too.")
+Std = Annotated[str | None, STD]
+TRANSFORM = Option(metavar="file.py:function", help="Your own resize: from a PIL image to pixels in [0,1].")
+Transform = Annotated[str | None, TRANSFORM]
+MODEL_FIT = Option(
+    metavar="squash|crop",
+    help="Resize the whole photo, or its center. By default the model's own recipe, or else squash.",
+)
+ModelFit = Annotated[str | None, MODEL_FIT]
 Limit = Annotated[int | None, Option(metavar="N", help="Attack a seeded sample of N images.")]
 Targets = Annotated[
     str | None,
@@ -93,13 +79,12 @@ EightBit = Annotated[
 SaveExamples = Annotated[
     bool | None, Option("--save-examples", help="Write verified 8-bit examples as PNG files.")
 ]
-Weights = Annotated[
-    str | None, Option(metavar="FILE", help="Local weights for timm:NAME, torchvision:NAME or a factory.")
-]
-ModelClasses = Annotated[
-    str | None,
-    Option(metavar="A,B|FILE", help="The model's classes in the order of its outputs; zero-shot for CLIP."),
-]
+WEIGHTS = Option(metavar="FILE", help="Local weights for timm:NAME, torchvision:NAME or a factory.")
+Weights = Annotated[str | None, WEIGHTS]
+MODEL_CLASSES = Option(
+    metavar="A,B|FILE", help="The model's classes in the order of its outputs; zero-shot for CLIP."
+)
+ModelClasses = Annotated[str | None, MODEL_CLASSES]
 Split = Annotated[
     str | None,
     Option(metavar="NAME", help="train, validation, test or all. By default test, where IMAGES has splits."),

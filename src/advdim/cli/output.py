@@ -64,6 +64,8 @@ def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
         if rows := run.summary.get("short_table"):
             print_table(rows)
         print(run.summary["answer"].removesuffix(verdict).rstrip())
+        if notes := run.summary.get("plain_words"):  # the last says what to do, and the page has the rest
+            print(*list(notes.items())[-1])
         if skipped := run.summary.get("data", {}).get("skipped"):
             file, reason = next(iter(skipped.items()))
             print(f"Files left out: {len(skipped)}, such as {file} ({reason}).")

@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from advdim.data.class_names import match_classes
 from advdim.data.collection import Collection, Photo
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+SHOWN = 12  # images in a plot
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +37,24 @@ class Images:
         present = Collection([Photo(name, Path(), name) for name in set(names)], order=self.classes)
         outputs = match_classes(present, len(classes), classes).outputs
         return torch.tensor([outputs[name] for name in names])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each image: its file, its split and, if it has one, its label and class."""
+        import pandas as pd
+
+        table = pd.DataFrame({"file": self.files, "split": self.splits})
+        if self.labels is None:
+            return table
+        labels = self.labels.tolist()
+        return table.assign(label=labels, **{"class": [self.classes[label] for label in labels]})
+
+    def plot(self) -> "Figure":
+        """Images from all over the set, after resizing and cropping."""
+        from advdim.plots.photos import photos_figure
+
+        rows = torch.linspace(0, len(self) - 1, min(SHOWN, len(self))).long().tolist()
+        table = self.to_frame().iloc[rows]
+        return photos_figure(self.images[rows].cpu().numpy(), list(table.get("class", table["file"])))
 
     def __len__(self) -> int:
         return len(self.files)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 from numpy.typing import ArrayLike
 
-from advdim.bounds.budget import robust_share, share_of
+from advdim.bounds.budget import LEVELS, robust_share, share_of
 from advdim.plots import style
+from advdim.settings.typed import show_budget
 
-LEVELS = 255
 ACROSS = {
     "l2": "Budget: L2 norm of the change",
     "linf": "Budget: L-infinity, in levels of 255",
@@ -32,7 +33,7 @@ class Curve:
     certified: bool = False  # they are certified radii, and the line is dashed
     only_at_budgets: bool = False  # they decide nothing between the budgets, so no line is drawn
     images: int | None = None  # for the band, where several distances are of one image
-    color: str | None = None
+    color: Any = None
 
     @property
     def values(self) -> np.ndarray:
@@ -62,7 +63,7 @@ def draw_accuracy(
 ) -> None:
     unit = LEVELS if norm == "linf" else 1
     for index, curve in enumerate(curves):
-        color, label = curve.color or style.color(index), curve.label or None
+        color, label = style.color(index) if curve.color is None else curve.color, curve.label or None
         if not curve.only_at_budgets:
             share, low, high = curve.at(grid)
             stroke = "--" if curve.certified else style.stroke(index // len(style.PALETTE))
@@ -78,6 +79,8 @@ def draw_accuracy(
             axes.plot(unit * marks, share, "o", color=color)
     for budget in budgets:
         axes.axvline(unit * budget, color="0.5", linewidth=0.7, linestyle=":")
+        look: dict[str, Any] = {"rotation": 90, "ha": "right", "va": "top", "size": 7, "color": "0.35"}
+        axes.text(unit * budget, 0.96, show_budget(budget), transform=axes.get_xaxis_transform(), **look)
     if grid[0]:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")

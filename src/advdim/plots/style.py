@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,7 +30,9 @@ RC: Any = {
 }
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 STROKES = (("-", "o"), ("--", "s"), ("-.", "^"), (":", "D"))
+MOST_COLUMNS = 4  # of panels; more are too narrow to read
 LEGEND_LINE = 0.17  # inches
+LEGEND_LETTERS = 100  # that fit across a figure
 
 
 class ShownFigure(Figure):
@@ -46,15 +49,29 @@ def applied() -> AbstractContextManager[None]:
 
 
 def panels(
-    count: int = 1, *, columns: int = 2, height: float = 3.0, **shared: Any
+    count: int = 1, *, columns: int = 2, height: float = 3.0, extra: float = 0.0, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
+    """`height` is a row's, and `extra` is room for a legend, both in inches."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = ShownFigure((7.2 if columns > 1 else 6.0, height * rows), layout="constrained")
+    figure = ShownFigure((7.2 if columns > 1 else 6.0, height * rows + extra), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for spare in axes[count:]:
         spare.remove()
     return figure, axes[:count]
+
+
+def finish_panels(figure: Figure, across: str, up: str) -> None:
+    """One label for each axis, and one legend, for panels that share them."""
+    lines = {
+        name: line
+        for axes in figure.axes
+        for line, name in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    columns = max(1, LEGEND_LETTERS // (8 + max(map(len, lines), default=0)))  # 8 for the line and the gap
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=columns)
+    figure.supxlabel(across, fontsize=RC["font.size"])
+    figure.supylabel(up, fontsize=RC["font.size"])
 
 
 def color(index: int) -> str:
@@ -74,6 +91,16 @@ def literal(name: object, longest: int = 40) -> str:
     """A user's text, safe from mathtext and from the legend's rule that hides a leading underscore."""
     shown = str(name) if len(str(name)) <= longest else "…" + str(name)[1 - longest :]
     return (" " if shown.startswith("_") else "") + shown.replace("$", r"\$")
+
+
+def distinct(names: Iterable[str], longest: int = 40) -> dict[str, str]:
+    """`literal` for each of `names`. Those that would look alike when cut get their place as a number."""
+    shown = {name: literal(name, longest) for name in names}
+    counts = Counter(shown.values())
+    return {
+        name: f"{cut} #{place}" if counts[cut] > 1 else cut
+        for place, (name, cut) in enumerate(shown.items(), 1)
+    }
 
 
 def log_grid(values: Iterable[float]) -> np.ndarray:

@@ -38,9 +38,20 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Note:
+    """Plain words under the answer."""
+
+    question: str
+    words: str
+    commands: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     title: str
     answer: str
     sections: list[Section]
     results: dict[str, Any] = field(default_factory=dict)  # joins summary.json
     terminal: Table | None = None
+    details: list[str] = field(default_factory=list)  # sentences that complete the answer, in smaller type
+    notes: list[Note] = field(default_factory=list)

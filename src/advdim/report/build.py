@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
 
 from advdim import storage
+from advdim.errors import InputError, suggestion
 from advdim.plots import style
 from advdim.progress import bar
 from advdim.report import comparison, formats, localization, robustness, subspace
-from advdim.report.blocks import Plot, Table
+from advdim.report.blocks import Plot, Report, Table
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
 
 REPORTS = {
@@ -24,9 +26,24 @@ REPORTS = {
 SHOWN_ROWS = 400  # of a table, on the page and in LaTeX; its CSV has them all
 
 
+def report_of(run: Run) -> Report:
+    return REPORTS[run.summary["kind"]](run)
+
+
+def figure_of(run: Run, name: str | None) -> Figure:
+    blocks = (block for section in report_of(run).sections for block in section.blocks)
+    plots = {block.name: block for block in blocks if isinstance(block, Plot)}
+    if not plots:
+        raise InputError(f"{run.folder} has no results to draw.")
+    if name is not None and name not in plots:
+        raise InputError(f"Unknown figure {name!r}. {suggestion(name, plots)}")
+    with style.applied():
+        return plots[name or next(iter(plots))].draw()
+
+
 def write_report(run: Run) -> Run:
     """Also adds the answer and the main results to the run's summary."""
-    report, written, pictures = REPORTS[run.summary["kind"]](run), [], {}
+    report, written, pictures = report_of(run), [], {}
     blocks = [block for section in report.sections for block in section.blocks]
     with bar("Writing the report", len(blocks)) as advance:
         for block in blocks:
@@ -46,7 +63,9 @@ def write_report(run: Run) -> Run:
     page = templates.get_template("page.html").render(report=report, pictures=pictures, most=SHOWN_ROWS)
     storage.write_text(run.report, page)
 
-    results = {"answer": report.answer} | report.results
+    results = {"answer": " ".join([report.answer, *report.details])} | report.results
+    if report.notes:
+        results["plain_words"] = {n.question: "\n  ".join([n.words, *n.commands]) for n in report.notes}
     if report.terminal:
         results["short_table"] = [list(report.terminal.columns), *report.terminal.cells()]
     run = replace(run, summary=run.summary | plain(results))

@@ -16,8 +16,8 @@ from advdim.bounds.quantile import Estimate
 from advdim.plots import style
 from advdim.report.blocks import Plot, Section, Table
 from advdim.report.formats import accuracy, distance_interval, interval, percent, text
+from advdim.report.scaling import plot_series
 from advdim.report.seeds import coverage
-from advdim.report.untargeted import plot_series
 from advdim.runs.run import Run
 
 TITLES = {

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+import numpy as np
 import pandas as pd
 
 from advdim.bounds.quantile import show
@@ -11,6 +12,12 @@ from advdim.report.blocks import Cell, Table
 from advdim.storage import as_csv_text
 
 BEST = "★"
+SIZE_NAMES = {  # of analysis.budgets.sizes
+    "l2": "Change in levels (RMS)",
+    "linf": "Change in levels",
+    "l1": "Change in levels (sum)",
+    "l0": "Values changed",
+}
 LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -31,6 +38,27 @@ def number(value: float, spec: str = ".3g") -> str:
     if pd.isna(value):
         return "n/a"
     return ("∞" if value > 0 else "-∞") if math.isinf(value) else format(value, "z" + spec)
+
+
+def rounded(value: float, digits: int = 2) -> str:
+    """Without an exponent, and with every digit before the point."""
+    if value >= 10**digits:
+        return f"{value:.0f}"
+    return np.format_float_positional(value, digits, fractional=False, trim="-")
+
+
+def listing(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def network_name(network: dict) -> str:
+    regime = "" if network["regime"] == "standard" else f" ({network['regime']})"
+    return f"{network['model']}{regime}"
+
+
+def size(column: str) -> Cell:
+    return lambda row: rounded(row[column], 3) if math.isfinite(row[column]) else show(row[column])
 
 
 def text(column: str) -> Cell:

@@ -20,4 +20,6 @@ def sections(gate: dict[str, Any]) -> list[Section]:
         "Finding": text("reason"),
     }
     caption = "Every condition must be met. One that cannot be judged is not."
-    return [Section(TITLE, [Table(TABLE, caption, pd.DataFrame(gate["conditions"]), columns)])]
+    unmet = [f"Not met: {c['reason']}." for c in gate["conditions"] if not c["passed"]]
+    table = Table(TABLE, caption, pd.DataFrame(gate["conditions"]), columns, folded=True)
+    return [Section(TITLE, [*(unmet or [f"All {len(table.data)} conditions are met."]), table])]

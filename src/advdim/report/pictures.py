@@ -4,20 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from advdim.analysis.curves import NETWORK, untargeted
 from advdim.analysis.seeds import first_seed
 from advdim.plots import style
+from advdim.plots.photos import show
 
 ROWS = 6
-
-
-def _show(axes: Axes, pixels: np.ndarray, title: str) -> None:
-    axes.imshow(pixels.transpose(1, 2, 0).clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="none")
-    axes.set_title(title, fontsize=8)
-    axes.set_axis_off()
 
 
 def _image(content: bytes, dtype: type, size: Sequence[int]) -> np.ndarray:
@@ -41,18 +35,18 @@ def gallery_figure(
         )
         gain = 0.5 / max(float(np.quantile(np.abs(change), 0.995)), 0.05)
         left, middle, right = axes[3 * place : 3 * place + 3]
-        _show(
+        show(
             left,
             original,
             f"{style.literal(row['file'], 30)}, {row['resolution']} "
             f"px\n{style.literal(names[row['prediction']].split(',')[0], 30)}",
         )
-        _show(
+        show(
             middle,
             0.5 + gain * change,
             f"Change, amplified {gain / row['peak']:,.0f} times\nMSE {row['mse']:.1e}",
         )
-        _show(
+        show(
             right,
             original + row["peak"] * change,
             f"Adversarial\n{style.literal(names[row['fooled_as']].split(',')[0], 30)}",
@@ -67,5 +61,5 @@ def ladder_figure(ladder: pd.DataFrame) -> Figure:
         axes, ladder.sort_values("resolution", kind="stable").to_dict("records"), strict=True
     ):
         title = f"{style.literal(row['label'], 14)}, {row['resolution']} px"
-        _show(panel, _image(row["pixels"], np.uint8, [row["resolution"]] * 2) / 255, title)
+        show(panel, _image(row["pixels"], np.uint8, [row["resolution"]] * 2) / 255, title)
     return figure

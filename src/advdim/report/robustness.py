@@ -1,16 +1,36 @@
 """The report of `measure` and of `study`."""
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
 from advdim.analysis import chance, curves
+from advdim.analysis.budgets import budget_table, sizes
+from advdim.analysis.models import paired_table
 from advdim.analysis.scaling import scaling_table
 from advdim.analysis.targeted import pools
 from advdim.attacks.findings import loose
-from advdim.report import account, explanation, gate, localization, seeds, targeted, untargeted
-from advdim.report.blocks import Plot, Report, Section
+from advdim.report import (
+    account,
+    accuracy,
+    certificates,
+    classes,
+    explanation,
+    gate,
+    localization,
+    models,
+    plain,
+    rates,
+    scaling,
+    seeds,
+    targeted,
+    untargeted,
+)
+from advdim.report.blocks import Plot, Report, Section, Table
 from advdim.report.checks import checks
+from advdim.report.formats import listing
 from advdim.report.pictures import gallery_figure
 from advdim.runs.run import Run
 from advdim.runs.verdict import sentence
@@ -18,83 +38,166 @@ from advdim.runs.verdict import sentence
 
 def report(run: Run) -> Report:
     summary, settings = run.summary, run.summary["settings"]
-    title = "Robustness against resolution" + ", on synthetic images" * bool(settings.get("synthetic"))
-    closing = [account.data(run), account.method(run)]
-    opening = gate.sections(summary.get("gate", {})) + account.failures(run)
-    verdict = f" {sentence(summary['gate'])}" if "gate" in summary else ""
+    study, norm, budgets = summary["kind"] == "study", settings["norm"], accuracy.named_budgets(settings)
+    parts = {"": run} if study else run.by_model()
+    several = len(parts) > 1
+    title = "Robustness against resolution" if study else f"Robustness of {listing(parts)}"
+    title += ", on synthetic images" * bool(settings.get("synthetic"))
+    closing = models.for_each(parts, account.data) + models.for_each(parts, account.method)
+    sections = gate.sections(summary.get("gate", {})) + account.failures(run)
+    verdict = [sentence(summary["gate"])] if "gate" in summary else []
     if "samples" not in run.tables:
-        return Report(title, f"No network was measured, because its jobs failed.{verdict}", opening + closing)
+        return Report(
+            title, _joined("No network was measured, because its jobs failed.", *verdict), sections + closing
+        )
 
-    rows, names = run.samples, summary["data"]["classes"]
-    table, scaling = curves.network_table(rows), scaling_table(rows)
+    rows, exponents = curves.untargeted(run.samples), scaling_table(run.samples)
+    names = {model: parts.get(model, run).summary["data"]["classes"] for model in rows["model"].unique()}
+    table, picks = _network_table(rows, summary), _picks(rows, summary)
+    table["most_robust"] = not several and _among(table, picks)
+    shown = accuracy.with_budgets(table, rows, budgets)
+    best, leaders = picks.merge(rows), _leaders(picks.merge(shown), study)
+    results: dict[str, Any] = {"results": shown, "scaling": exponents}
+    if budgets:
+        results["robust_accuracy"] = budget_table(rows, list(budgets.values())).assign(norm=norm)
+
+    chosen = study and len(table) > len(picks)
+    answer, details = plain.answer(leaders, norm, chosen=chosen), plain.robust(leaders, rows, norm, budgets)
+    sections.append(accuracy.section(rows, table, settings, folded=several and bool(budgets)))
+    if several:
+        paired = results["paired"] = paired_table(rows, norm, budgets)
+        terminal = models.overview(shown, paired, norm, budgets)
+        sections.append(models.section(terminal, paired, budgets))
+        details.append(models.verdict(paired, leaders))
+    else:
+        terminal = _with_budgets(untargeted.main_table(shown, norm, short=True), norm, budgets)
+        answer = _joined(answer, plain.at_lowest(picks.merge(table), leaders, norm, chosen=chosen))
+    if study:
+        answer = _joined(answer, scaling.sentence(exponents))
+        details.append(seeds.coverage(rows))
+    answer = _joined(answer, _doubts(rows, table, names, several), _weak_attack(summary))
+    if "certificates" in run.tables:
+        certified = results["certified"] = certificates.radius_table(run.tables["certificates"], settings)
+        sections.append(certificates.section(run.tables["certificates"], certified, summary))
+        details.append(
+            certificates.sentence(certified, leaders, settings["sigma"], summary["data"]["labelled"])
+        )
+
+    statements = [untargeted.statement(top, norm) for top in leaders.to_dict("records")]
+    by_mse = [rates.section(rows, statements, norm), *scaling.sections(table, exponents)]
+    by_mse += untargeted.sections(rows, best, table, norm)
+    by_photo = classes.sections(rows, leaders, names, norm, budgets) + models.for_each(parts, _examples)
+    if study:
+        further, found = _of_study(run, best, picks.merge(table))
+        sections, results = sections + by_mse + further + by_photo, results | found
+    else:
+        sections += by_photo + by_mse
+    aimed, overheads = _targeted(parts, picks)
+    results |= {"overhead": pd.concat(overheads)} if overheads else {}
+    results = {k: v.to_dict("records") if isinstance(v, pd.DataFrame) else v for k, v in results.items()}
+    sections += [*aimed, checks(run), *closing]
+    return Report(
+        title,
+        answer,
+        sections,
+        results,
+        terminal,
+        [*filter(None, details), *verdict],
+        plain.notes(run, leaders),
+    )
+
+
+def _joined(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
+
+
+def _network_table(rows: pd.DataFrame, summary: dict[str, Any]) -> pd.DataFrame:
+    table = curves.network_table(rows)
+    return table.assign(size90=sizes(table, summary["settings"]["norm"], "distance90"))
+
+
+def _picks(rows: pd.DataFrame, summary: dict[str, Any]) -> pd.DataFrame:
+    """A study's most robust network at each resolution, and all of a `measure`."""
+    if summary["kind"] != "study":
+        return rows[curves.NETWORK].drop_duplicates()
     chosen = summary.get("most_robust") or curves.most_robust(rows)
-    picks = pd.DataFrame([(*name, int(r)) for r, name in chosen.items()], columns=curves.NETWORK).sort_values(
-        "resolution"
-    )
-    table["most_robust"] = table.set_index(curves.NETWORK).index.isin(picks.set_index(curves.NETWORK).index)
-    best, leaders = picks.merge(rows), picks.merge(table)
+    picks = pd.DataFrame([(*name, int(r)) for r, name in chosen.items()], columns=curves.NETWORK)
+    return picks.sort_values("resolution")
 
-    sound = leaders if leaders["at_chance"].all() else leaders[~leaders["at_chance"]]
-    answer = untargeted.answer(sound, scaling, settings["norm"], len(table) > len(leaders))
-    answer += _doubts(rows, table, names)
-    if loose(summary["networks"]):
-        answer += " The attack was a weak one here (see Checks), so far smaller changes may be enough."
-    answer += verdict
-    results = {"results": table.to_dict("records"), "scaling": scaling.to_dict("records")}
-    sections = opening + untargeted.sections(
-        curves.untargeted(rows), curves.untargeted(best), table, scaling, settings["norm"]
-    )
-    if summary["kind"] == "study":
-        answer += f" {seeds.coverage(rows)}"
-        compared, tables = seeds.sections(rows)
-        sections, results = sections + compared, results | tables
-    if len(pools(rows)):
-        section, overhead = targeted.section(rows, best, names)
-        sections.append(section)
-        results["overhead"] = overhead.to_dict("records")
+
+def _among(table: pd.DataFrame, picks: pd.DataFrame) -> Any:
+    return table.set_index(curves.NETWORK).index.isin(picks.set_index(curves.NETWORK).index)
+
+
+def _leaders(picked: pd.DataFrame, study: bool) -> pd.DataFrame:
+    """What the top of the page speaks of: each model, or the whole study, at its highest sound resolution."""
+    groups = [picked] if study else [own for _, own in picked.groupby("model", sort=False)]
+    return pd.concat((own if own["at_chance"].all() else own[~own["at_chance"]]).tail(1) for own in groups)
+
+
+def _with_budgets(table: Table, norm: str, budgets: dict[str, float]) -> Table:
+    """In place of the other units of MSE90, so that it fits a terminal."""
+    if not budgets:
+        return table
+    kept = {name: cell for name, cell in table.columns.items() if name in ("px", "Accuracy", "Fooled")}
+    mse90 = {name: cell for name, cell in table.columns.items() if name.startswith("MSE90")}
+    return replace(table, columns=kept | accuracy.budget_columns(budgets, norm) | mse90)
+
+
+def _of_study(run: Run, best: pd.DataFrame, picked: pd.DataFrame) -> tuple[list[Section], dict[str, Any]]:
+    sections, results = seeds.sections(run.samples)
     if "controls" in run.tables:
-        section, controls = explanation.section(run)
+        section, results["controls"] = explanation.section(run)
         sections.append(section)
-        results["controls"] = controls.to_dict("records")
     if "separation" in run.tables:
-        sections.append(localization.study_section(run, curves.untargeted(best), leaders))
-    if "gallery" in run.tables:
-        caption = (
-            "The first correctly classified images of the sample, with the smallest change found for each."
-        )
-        sections.append(
-            Section(
-                "Examples",
-                [
-                    Plot(
-                        "gallery",
-                        caption,
-                        partial(
-                            gallery_figure,
-                            run.tables["gallery"],
-                            rows,
-                            names,
-                            run.summary["data"].get("sizes", {}),
-                        ),
-                    )
-                ],
-            )
-        )
-    terminal = untargeted.main_table(table, settings["norm"], short=True)
-    return Report(title, answer, [*sections, checks(run), *closing], results, terminal)
+        sections.append(localization.study_section(run, best, picked))
+    return sections, results
 
 
-def _doubts(rows: pd.DataFrame, table: pd.DataFrame, names: list[str]) -> str:
+def _targeted(parts: dict[str, Run], picks: pd.DataFrame) -> tuple[list[Section], list[pd.DataFrame]]:
+    """The section, if there were targets, and each model's table of their overhead."""
+    found = {
+        name: targeted.section(part.samples, picks.merge(part.samples), part.summary["data"]["classes"])
+        for name, part in parts.items()
+        if "samples" in part.tables and len(pools(part.samples))
+    }
+    sections = {name: found[name][0] if name in found else None for name in parts}
+    return models.merged(sections), [overhead for _, overhead in found.values()]
+
+
+def _examples(run: Run) -> Section | None:
+    if "gallery" not in run.tables:
+        return None
+    data = run.summary["data"]
+    draw = partial(gallery_figure, run.tables["gallery"], run.samples, data["classes"], data.get("sizes", {}))
+    caption = "The first correctly classified images of the sample, with the smallest change found for each."
+    return Section("Examples", [Plot("gallery", caption, draw)])
+
+
+def _weak_attack(summary: dict[str, Any]) -> str:
+    settings = summary["settings"]
+    if loose(summary["networks"]):
+        return "The attack was a weak one here (see Checks), so far smaller changes may be enough."
+    if settings.get("eps") and (settings["method"] != "auto" or settings["effort"] == "quick"):
+        return "This is not the default attack, which may leave a lower robust accuracy."
+    return ""
+
+
+def _doubts(rows: pd.DataFrame, table: pd.DataFrame, names: dict[str, list[str]], several: bool) -> str:
     """Sentences on networks that may be hard to fool only because they do not read their images."""
     guessing = table[table["at_chance"]]
     if len(guessing):
-        where = " and ".join(map(str, guessing["resolution"].unique()))
-        which = (
-            "The model is"
-            if table["resolution"].is_unique
-            else f"Of {len(table)} networks, {len(guessing)} ended"
-        )
-        return f" {which} at chance accuracy at {where} px: MSE90 means nothing there, and is in no exponent."
-    if table["images"].max() >= chance.LEAST_IMAGES and rows["prediction"].nunique() == 1:
-        return f" The model says one class, {names[rows['prediction'].iloc[0]]!r}, for every photo."
-    return ""
+        where, blind = " and ".join(map(str, guessing["resolution"].unique())), guessing["model"].unique()
+        if several:
+            which = f"{listing(blind)} {'is' if len(blind) == 1 else 'are'}"
+        elif table["resolution"].is_unique:
+            which = "The model is"
+        else:
+            which = f"Of {len(table)} networks, {len(guessing)} ended"
+        return f"{which} at chance accuracy at {where} px: MSE90 means nothing there, and is in no exponent."
+    return " ".join(
+        f"{model if several else 'The model'} says one class, {names[model][said.iloc[0]]!r}, for every "
+        "photo."
+        for model, said in rows.groupby("model", sort=False)["prediction"]
+        if table["images"].max() >= chance.LEAST_IMAGES and said.nunique() == 1
+    )

@@ -1,7 +1,7 @@
 """The release gate: conditions on a run's rows. Each has a value and a limit, and NaN meets no limit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,29 @@ import numpy as np
 import pandas as pd
 
 from advdim.analysis import bootstrap, chance
+from advdim.analysis.budgets import least_distances
 from advdim.analysis.comparison import paired_results, paired_rows
 from advdim.analysis.curves import RATE, correct, source_class, untargeted
+from advdim.bounds.budget import robust_share
 from advdim.bounds.quantile import quantile
 from advdim.errors import InputError
 from advdim.runs import pairing
 from advdim.runs.run import Run, open_run
 from advdim.settings.common import Gating
+from advdim.settings.typed import show_budget
 
 LEAST_PHOTOS = 10  # fewer have no 90th percentile below their maximum
 LEAST_SHARE = 0.9  # of the photos read, and of the baseline's photos present: a stray file may go missing
 SAME_WITHIN = 0.98  # as a ratio of MSE: one model must not fail against itself for the search's own slack
 EFFORTS = ("quick", "default", "thorough")
-DEFAULT_ATTACK = {"method": "auto", "norm": "l2", "effort": "default", "step": None, "queries": None}
+DEFAULT_ATTACK = {
+    "method": "auto",
+    "effort": "default",
+    "step": None,
+    "queries": None,
+    "compare_pgd": False,
+    "eight_bit": True,
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Condition:
     passed: bool
     reason: str  # what was found, in words that fit both verdicts
     resolution: int | None = None
+    model: str | None = None
+    eps: float | None = None
 
 
 def _at_least(name: str, value: float, limit: float, reason: str) -> Condition:
@@ -43,9 +55,15 @@ def _unknown(name: str, limit: float, why: str) -> Condition:
     return Condition(name, math.nan, limit, False, f"{name.replace('_', ' ')} cannot be judged: {why}")
 
 
-def is_default_attack(settings: dict[str, Any]) -> bool:
-    """Or the same with more effort."""
-    return (settings["method"], settings["norm"]) == ("auto", "l2") and settings["effort"] != "quick"
+def judged_norms(settings: Gating, norm: str) -> dict[str, str]:
+    """The columns that the gate reads, each with the norm in which the default attack must fill it."""
+    wanted = {"mse": settings.gates_mse, "distance": settings.min_robust_accuracy is not None}
+    return {column: own for column, own in (("mse", "l2"), ("distance", norm)) if wanted[column]}
+
+
+def is_default_attack(settings: dict[str, Any], norm: str) -> bool:
+    """In `norm`; or the same with more effort."""
+    return (settings["method"], settings["norm"]) == ("auto", norm) and settings["effort"] != "quick"
 
 
 def open_baseline(settings: Gating, folder: Path) -> Run | None:
@@ -60,28 +78,46 @@ def open_baseline(settings: Gating, folder: Path) -> Run | None:
     return baseline
 
 
-def judge(run: Run, settings: Gating, baseline: Run | None, *, loose: bool) -> dict[str, Any]:
-    """The summary's entry for the gate. `loose` tells that the default attack found no gradient to follow."""
-    conditions = list(_evidence(run, settings, loose))
-    if conditions[0].passed:
-        for resolution, rows in untargeted(run.samples).groupby("resolution"):
-            found = list(_of_rung(_strongest(rows), settings, run.summary["data"]))
-            found += _against(baseline, run, resolution) if baseline else []
-            conditions += [
-                replace(c, resolution=resolution, reason=f"at {resolution} px, {c.reason}") for c in found
-            ]
+def judge(run: Run, settings: Gating, baseline: Run | None, *, loose: Collection[str]) -> dict[str, Any]:
+    """The summary's entry for the gate. For the `loose` models the default attack found no gradient."""
+    parts, conditions = run.by_model(), []
+    for name, part in parts.items():
+        whose = f"for {name}, " * (len(parts) > 1)
+        conditions += [
+            replace(c, model=name, reason=whose * (c.name != "failed_jobs") + c.reason)
+            for c in _of_model(part, settings, baseline, name in loose)
+        ]
+    attack = run.summary["settings"]
     failed = [condition for condition in conditions if not condition.passed]
     if failed:
         reason = failed[0].reason + f" (and {len(failed) - 1} more; see the report)" * (len(failed) > 1)
     else:
         asked: list[Any] = [
             settings.min_accuracy and f"accuracy is at least {settings.min_accuracy:.1%}",
+            settings.min_robust_accuracy
+            and f"robust accuracy is at least {settings.min_robust_accuracy:.1%} at "
+            + show_budget(max(attack["eps"]), attack["norm"]),
             settings.fail_under and f"MSE90 over all photos is at least {settings.fail_under:.2e}",
             baseline and f"the model is no worse than {baseline.folder}",
         ]
-        reason = f"at every resolution, {', and '.join(filter(None, asked)) or 'the model is above chance'}"
+        reason = "for every model and " * (len(parts) > 1) + "at every resolution, "
+        reason += ", and ".join(filter(None, asked)) or "the model is above chance"
     verdict = {"passed": not failed, "reason": reason, "fail_under": settings.fail_under}
     return verdict | {"conditions": [asdict(condition) for condition in conditions]}
+
+
+def _of_model(run: Run, settings: Gating, baseline: Run | None, loose: bool) -> Iterator[Condition]:
+    yield from _evidence(run, settings, loose)
+    if run.summary["failures"]:
+        return
+    for resolution, rows in untargeted(run.samples).groupby("resolution"):
+        found = list(_of_rung(_strongest(rows), settings, run.summary["data"]))
+        if settings.min_robust_accuracy is not None:
+            found += _robust_accuracy(rows, settings.min_robust_accuracy, run.summary)
+        found += _against(baseline, run, resolution) if baseline else []
+        yield from (
+            replace(c, resolution=resolution, reason=f"at {resolution} px, {c.reason}") for c in found
+        )
 
 
 def _evidence(run: Run, settings: Gating, loose: bool) -> Iterator[Condition]:
@@ -119,12 +155,26 @@ def _of_rung(rows: pd.DataFrame, settings: Gating, data: dict[str, Any]) -> Iter
         else:
             yield _unknown("accuracy", settings.min_accuracy, "the photos have no labels")
     if settings.gates_robustness and len(right):
-        fooled = float(np.isfinite(right["mse"]).mean())
+        judged = {"mse": right["mse"], "distance": least_distances(right)}
+        fooled = min(float(np.isfinite(judged[column]).mean()) for column in judged_norms(settings, "l2"))
         words = f"the attack fooled {fooled:.0%} of the photos"
         words += ", so MSE90 was not reached, which is no proof of robustness" * (fooled < RATE)
         yield _at_least("fooled", fooled, RATE, words)
     if settings.fail_under:
         yield _mse90(rows, settings.fail_under, data)
+
+
+def _robust_accuracy(rows: pd.DataFrame, limit: float, summary: dict[str, Any]) -> Iterator[Condition]:
+    """Over all photos. One that could not be read is not robust."""
+    settings, data = summary["settings"], summary["data"]
+    if not data["labelled"]:
+        yield _unknown("robust_accuracy", limit, "the photos have no labels")
+        return
+    distances = np.append(least_distances(rows), np.zeros(data["unreadable"]))
+    for eps in settings["eps"]:
+        share, budget = robust_share(distances, eps).value, show_budget(eps, settings["norm"])
+        words = f"robust accuracy at {budget} is {share:.1%}, and must be at least {limit:.1%}"
+        yield replace(_at_least("robust_accuracy", share, limit, words), eps=eps)
 
 
 def _discernment(rows: pd.DataFrame, names: list[str]) -> Condition:

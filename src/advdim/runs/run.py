@@ -1,13 +1,12 @@
 """A run on disk: writing its summary and rows, and opening them again with no model at hand."""
 
-import html
 import json
 import math
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,10 +14,14 @@ import pandas as pd
 from advdim import storage
 from advdim.errors import InputError, first_line
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FORMAT_VERSION = 1
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
 # work is not reused.
 REVISIONS = {"attack": 4}
+SURVIVAL_QUALITY = 75  # of the JPEG behind the column survives_jpeg: the default of Pillow and libjpeg
 MARKER, WORK = ".advdim", "work"
 SUMMARY, REPORT = "summary.json", "report.html"
 
@@ -46,14 +49,42 @@ class Run:
         """False if a job failed, or if a release gate was set and has not passed."""
         return not self.summary.get("failures") and bool(self.summary.get("gate", {}).get("passed", True))
 
+    def by_model(self) -> dict[str, "Run"]:
+        """Of a `measure`: each model's part, as if it had been measured alone."""
+        if "models" not in self.summary:
+            return {self.summary["settings"]["model"]: self}
+        parts, shared = {}, {key: value for key, value in self.summary.items() if key != "models"}
+        for name, own in self.summary["models"].items():
+            tables = {key: t[t["model"] == name] if "model" in t else t for key, t in self.tables.items()}
+            networks = [network for network in shared["networks"] if network["model"] == name]
+            parts[name] = replace(
+                self,
+                summary=shared | own | {"networks": networks},
+                tables={key: table for key, table in tables.items() if len(table)},
+            )
+        return parts
+
+    def to_frame(self) -> pd.DataFrame:
+        """The main results, a row for each network. `samples` has a row for each image."""
+        from advdim.report.build import report_of
+
+        return pd.DataFrame(report_of(self).results.get("results", []))
+
+    def plot(self, name: str | None = None) -> "Figure":
+        """The report's first figure, or the one that is saved as figures/`name`.png."""
+        from advdim.report.build import figure_of
+
+        return figure_of(self, name)
+
     def __repr__(self) -> str:
         return f"{self.summary.get('answer', '')} Report: {self.report}"
 
     def _repr_html_(self) -> str:
-        results = pd.DataFrame(self.summary.get("results", [])).to_html(
-            index=False, float_format="{:.3g}".format
-        )
-        return f"<p>{html.escape(repr(self))}</p>{results}"
+        from advdim.plots.notebook import as_html
+
+        heading, *rows = self.summary.get("short_table") or [[]]
+        lines = [self.summary.get("answer", ""), *map(" ".join, self.summary.get("plain_words", {}).items())]
+        return as_html("\n".join([*lines, f"Report: {self.report}"]), pd.DataFrame(rows, columns=heading))
 
 
 def replace_outputs(draft: Path, group: str, written: list[Path]) -> None:

@@ -154,12 +154,17 @@ class Scalable(Common):
 class Gating(Settings):
     fail_under: Positive | None = None
     min_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_robust_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None  # at each of the run's budgets
     baseline: Annotated[str, Field(min_length=1)] | None = None  # a run folder
     allow_black_box: bool = False
 
     @property
-    def gates_robustness(self) -> bool:
+    def gates_mse(self) -> bool:
         return bool(self.fail_under or self.baseline)
+
+    @property
+    def gates_robustness(self) -> bool:
+        return self.gates_mse or self.min_robust_accuracy is not None
 
     @property
     def gated(self) -> bool:

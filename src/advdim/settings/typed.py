@@ -10,6 +10,8 @@ from pydantic import BeforeValidator
 from advdim.errors import InputError
 from advdim.limits import check_resolution
 
+NORM_NAMES = {"l2": "L2", "linf": "L-infinity", "l1": "L1", "l0": "L0"}
+
 
 def as_items(value: Any) -> Any:
     """A list may be typed as "64, 128", or as one bare value."""
@@ -83,3 +85,16 @@ def check_budgets(budgets: list[float], norm: str) -> None:
 
 Budget = Annotated[float, BeforeValidator(as_budget)]
 Budgets = Annotated[list[float], BeforeValidator(as_budgets)]
+
+
+def in_levels(eps: float) -> float | None:
+    """The numerator of a budget that was written as 8/255 or 0.5/255. None for 0.2, though it is 51/255."""
+    levels = round(eps * 255, 2)
+    fraction, decimal = (math.isclose(way, eps, rel_tol=1e-6) for way in (levels / 255, round(eps, 4)))
+    return levels if fraction and not decimal else None
+
+
+def show_budget(eps: float, norm: str | None = None) -> str:
+    """As it was typed, after the name of its norm if that is given."""
+    levels = in_levels(eps)
+    return (f"{NORM_NAMES[norm]} " if norm else "") + (f"{levels:g}/255" if levels else f"{eps:g}")

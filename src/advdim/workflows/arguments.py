@@ -16,6 +16,10 @@ def name_of_images(images: Any) -> str:
     return str(images) if isinstance(images, str | Path) else type(images).__name__
 
 
+def name_of_model(model: Any) -> str:
+    return str(model) if isinstance(model, str | Path) else getattr(model, "__name__", type(model).__name__)
+
+
 def named(
     model: Any, images: Any, options: dict[str, Any]
 ) -> tuple[Any, Callable[..., Any] | None, dict[str, Any]]:
@@ -25,10 +29,10 @@ def named(
     if transform:
         options["transform"] = getattr(transform, "__name__", type(transform).__name__)
     if isinstance(model, str | Path):
-        return None, transform, options | {"model": str(model)}
+        return None, transform, options | {"model": name_of_model(model)}
     if not callable(model):
         raise InputError(f"Expected a model or its name, got {type(model).__name__}.")
-    return model, transform, options | {"model": getattr(model, "__name__", type(model).__name__)}
+    return model, transform, options | {"model": name_of_model(model)}
 
 
 def from_memory(images: Any, settings: Common) -> AbstractContextManager["Collection | None"]:

@@ -13,6 +13,20 @@ from advdim.models.contract import Classifier
 from advdim.models.loaders.keras import is_keras
 from advdim.models.weights import load_into, open_weights
 
+_FOLDERS: set[Path] = set()  # of the files that have run
+
+
+def _forget_namesakes(folder: Path) -> None:
+    """So that `import net` in v2/model.py gets v2/net.py, and not the v1/net.py of an earlier model."""
+    for name in {path.stem for path in folder.iterdir()} & sys.modules.keys():
+        family = [key for key in sys.modules if key.partition(".")[0] == name]
+        files = [Path(getattr(sys.modules[key], "__file__", None) or "") for key in family]
+        places = [other / (name + suffix) for other in _FOLDERS - {folder} for suffix in ("", ".py")]
+        if any(file.is_relative_to(place) for file in files for place in places):
+            for key in family:
+                del sys.modules[key]
+    _FOLDERS.add(folder)
+
 
 def load_function(name: str) -> Any:
     """The object that "file.py:name" names. The file runs as any script of the user's would."""
@@ -25,6 +39,7 @@ def load_function(name: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"advdim_user_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    _forget_namesakes(path.parent.resolve())
     sys.path.insert(0, str(path.parent.resolve()))  # for its own imports, which may come late
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # not from a stale .pyc

@@ -10,7 +10,8 @@ from advdim.runs.gate import open_baseline
 from advdim.runs.run import Run
 from advdim.runs.verdict import withdraw
 from advdim.settings.common import OUTSIDE, validated
-from advdim.workflows.arguments import named
+from advdim.workflows.arguments import name_of_images, named
+from advdim.workflows.measure.models import by_name, folder_names
 from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.place import photo_paths, run_folder
 
@@ -25,6 +26,8 @@ def measure(
 ) -> Run:
     """Attack `model`, a name or an object, on `images` at each resolution.
 
+    A list of models, or a dict from names to models, is compared on the same photos. `weights`, `mean`,
+    `std`, `classes`, `transform` and `fit` may then be dicts too, by a model's name or its place from 0.
     `images` is a path, a tensor, an array, a list, a Dataset, a DataLoader or the result of `load_images`.
     `labels` are for those that bring none. `transform` may be a function from a PIL image to pixels in [0,1].
     `oracle` is a labelling function from images to classes, which the error-region risk needs.
@@ -35,22 +38,29 @@ def measure(
     function = oracle if callable(oracle) else None
     method = None if isinstance(options.get("method"), str) else options.pop("method", None)
     options |= {"method": OUTSIDE} if method else {}
-    model, transform, options = named(model, images, options | {"oracle": None if function else oracle})
-    names = [str(options.get(key) or "") for key in ("model", "weights", "images")]
-    folder = run_folder("measure", out, *names)
+    options |= {"oracle": None if function else oracle}
+    models = by_name(model, options)
+    sources = [(given, own.get("weights")) for given, own in models.values()]
+    folder = run_folder("measure", out, *folder_names(sources, name_of_images(images)))
     if not out:
         withdraw(folder)
-    settings = validated(MeasureSettings, options)
+    checked = []
+    for name, (given, own) in models.items():
+        module, transform, own = named(given, images, own)
+        settings = validated(MeasureSettings, own)
+        checked.append((name, settings, module, transform))
     baseline = open_baseline(settings, folder)
 
+    from advdim.jobs.attacking import TUNING_IMAGES
     from advdim.jobs.cluster import pool_for
     from advdim.workflows.measure.work import measure_into
-    from advdim.workflows.target.preparing import prepared
+    from advdim.workflows.target.preparing import Candidate, prepared_together
 
+    candidates, spare = [Candidate(*parts) for parts in checked], TUNING_IMAGES * (settings.step == "tune")
     with (
-        prepared(settings, model, images, labels, transform, spare=48 * (settings.step == "tune")) as target,
-        claimed(folder, "measure", photo_paths(target.collection)) as claim,
-        pool_for(settings, target.device, claim.work, [target.photos[0].path]) as pool,
+        prepared_together(candidates, images, labels, spare=spare) as targets,
+        claimed(folder, "measure", photo_paths(targets[0].collection)) as claim,
+        pool_for(settings, targets[0].device, claim.work, [targets[0].photos[0].path]) as pool,
     ):
-        run = measure_into(claim.draft, claim.work, settings, target, function, method, pool, baseline)
+        run = measure_into(claim.draft, claim.work, targets, function, method, pool, baseline)
         return claim.publish(write_report(run))

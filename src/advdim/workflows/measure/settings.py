@@ -1,13 +1,24 @@
 """The settings of `advdim measure`."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import (
-    AfterValidator,
+from pydantic import AfterValidator, model_validator
+
+from advdim.errors import InputError, choose
+from advdim.settings.common import (
+    METHODS,
+    OUTSIDE,
+    Count,
+    Denoiser,
+    Gating,
+    OfModel,
+    Positive,
+    Quality,
+    Scalable,
+    one_of,
 )
-
-from advdim.errors import choose
-from advdim.settings.common import METHODS, OUTSIDE, Denoiser, Gating, OfModel, Quality, Scalable, one_of
+from advdim.settings.typed import Budgets, check_budgets, in_levels
+from advdim.smoothing.settings import Smoothing
 
 
 def _method_or_function(given: str) -> str:
@@ -21,3 +32,31 @@ class MeasureSettings(OfModel, Scalable, Gating):
     jpeg_quality: Quality = 75
     denoiser: Denoiser = Denoiser()
     oracle: str | None = None
+    eps: Budgets | None = None
+    certify: bool = False
+    sigma: Positive = Smoothing.sigma
+    draws: Count = Smoothing.draws
+
+    @property
+    def smoothing(self) -> Smoothing | None:
+        return Smoothing(self.sigma, self.draws) if self.certify else None
+
+    @model_validator(mode="after")
+    def _budgets_apply(self) -> Self:
+        if self.min_robust_accuracy is not None and not self.eps:
+            raise InputError("min_robust_accuracy needs a budget, as in --eps 8/255 --norm linf.")
+        # In L2 such a budget is next to nothing, and any model would look robust.
+        levels = list(filter(None, map(in_levels, self.eps or ())))
+        if levels and "norm" not in self.model_fields_set:
+            raise InputError(
+                f"eps {levels[0]:g}/255 looks like an L-infinity budget, and the default norm is L2. Say "
+                "which you mean: --norm linf or --norm l2."
+            )
+        check_budgets(self.eps or [], self.norm)
+        return self
+
+    @model_validator(mode="after")
+    def _smoothing_applies(self) -> Self:
+        if not self.smoothing and (stray := sorted({"sigma", "draws"} & self.model_fields_set)):
+            raise InputError(f"{stray[0]} belongs to randomized smoothing: use it with --certify.")
+        return self

@@ -1,170 +1,132 @@
-"""`advdim measure`: attack a user's model at each resolution."""
+"""`advdim measure`: attack each of a user's models at each resolution."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.findings import loose
-from advdim.data.decoding import read_all
-from advdim.data.pixels import as_levels
 from advdim.errors import InputError
-from advdim.jobs import attacking, denoising, results
+from advdim.jobs import attacking, results
 from advdim.jobs.execution import Pool, execute
-from advdim.jobs.job import Job, Lazy, forget_results
+from advdim.jobs.job import Lazy, forget_results
 from advdim.models.loading import load_function
 from advdim.runs import gate
 from advdim.runs.run import Run, plain, write_run
 from advdim.settings.common import METHODS
-from advdim.training.examples import Examples
+from advdim.workflows.measure.defense import defended
+from advdim.workflows.measure.plan import NetworkJobs, jobs_for
 from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.target.target import Target
-
-DENOISER_IMAGES, DENOISER_SIDE = 256, 256
 
 
 def measure_into(
     folder: Path,
     work: Path,
-    settings: MeasureSettings,
-    target: Target,
+    models: list[Target],
     oracle: Callable[..., Any] | None,
     method: Method | None,
     pool: Pool,
     baseline: Run | None,
 ) -> Run:
-    if settings.gates_robustness and gate.is_default_attack(settings.model_dump()):
-        settings = settings.model_copy(
-            update={"eight_bit": True}
-        )  # it finds the smaller example now and then
-    summary: dict[str, Any] = {"settings": settings.model_dump(), "device": devices.describe(target.device)}
-    if settings.defense == "jpeg":
-        target = target.defended("jpeg", quality=settings.jpeg_quality)
-    elif settings.defense == "denoise":
-        weights, summary["denoiser"] = _denoiser(work, settings, target)
-        target = target.defended("denoise", denoiser=weights)
-
+    settings = _settings(models[0])  # the models differ only in how they are loaded and fed
     oracle = oracle or (_function(settings.oracle) if settings.oracle else None)
+    if oracle and any(model.class_names != models[0].class_names for model in models):
+        raise InputError(
+            "The labelling function gives one index for a class, and the models' classes differ."
+        )
     if not method and settings.method not in METHODS:
         method = _function(settings.method)
-    functions = bool(oracle) or callable(method)
-    if functions or not target.source:  # a user's code can depend on anything
-        forget_results(work)
-    targets = attacking.choose_targets(settings.targets, len(target.class_names), settings.seed)
-    recipe, bench = attacking.recipe_of(settings, method), attacking.Workbench()
-    subjects = [target.subject(r, settings.defense) for r in target.resolutions]
-    if settings.step == "tune" and not target.spare:
-        raise InputError("Tuning PGD's step needs photos besides those attacked.")
-    plans, tunings = [], []
-    for subject in subjects:
-        tuning = (
-            attacking.tuning_job(bench, work, subject, target.spare, settings.seed)
-            if settings.step == "tune"
-            else None
-        )
-        common: dict[str, Any] = {"save": settings.save_examples, "variant": functions}
-        jobs = attacking.attack_jobs(
-            bench,
-            work,
-            subject,
-            target.photos,
-            recipe,
-            tuning=tuning,
-            oracle=oracle,
-            **common,
-        )
-        if targets:
-            aimed = recipe.toward(targets, save=settings.save_examples)
-            jobs += attacking.attack_jobs(
-                bench, work, subject, target.photos, aimed, purpose="Targets", **common
-            )
-        plans.append(jobs)
-        tunings.append(tuning)
-    every = [job for jobs in plans for job in jobs]
-    default_plans = plans
-    if settings.gates_robustness and not gate.is_default_attack(summary["settings"]):
-        default = attacking.recipe_of(
-            settings.model_copy(update=gate.DEFAULT_ATTACK | {"compare_pgd": False, "eight_bit": True})
-        )
-        default_plans = [
-            attacking.attack_jobs(bench, work, subject, target.photos, default, purpose="Gate")
-            for subject in subjects
-        ]
-    # Each resolution's jobs stay together, so that its network is made ready once.
-    ordered = [job for own, others in zip(plans, default_plans, strict=True) for job in (*own, *others)]
-    failures = execute([*filter(None, tunings), *ordered], pool, strict=True)
 
-    rows = results.stacked([results.gather(jobs) for jobs in plans])
-    rows = results.publish_examples(folder, subjects, every, rows)
-    if default_plans is not plans and not failures:
-        rows = _with_default(rows, [job for jobs in default_plans for job in jobs])
-    skipped = {name: why for job in every if job.done for name, why in job.notes["skipped"].items()}
-    networks = [
-        attacking.diagnostics(subject, jobs)
-        | ({"pgd_step": tuning.notes["step"]} if tuning and tuning.done else {})
-        for subject, jobs, tuning in zip(subjects, plans, tunings, strict=True)
-    ]
-    summary |= {
-        "data": target.describe(skipped),
-        "targets": targets,
-        "networks": networks,
+    bench, about, plans = attacking.Workbench(), {}, dict[str, list[NetworkJobs]]()
+    for bare in models:
+        model, notes = defended(work, settings, bare)
+        targets = attacking.choose_targets(settings.targets, len(model.class_names), settings.seed)
+        about[model.name] = model, notes | {"settings": _settings(model).model_dump(), "targets": targets}
+        plans[model.name] = [
+            jobs_for(bench, work, settings, model, r, targets, oracle, method) for r in model.resolutions
+        ]
+    networks = [network for own in plans.values() for network in own]
+    # A user's code can depend on anything.
+    coded = [model.name for model in models if oracle or callable(method) or not model.source]
+    if len(coded) == len(models):
+        forget_results(work)
+    for job in (job for name in coded for network in plans[name] for job in network.jobs):
+        job.reset()
+    failures = execute([job for network in networks for job in network.jobs], pool, strict=True)
+
+    accounts = {
+        name: notes | {"data": model.describe(_skipped(plans[name]))}
+        for name, (model, notes) in about.items()
+    }
+    summary = accounts[models[0].name] | {
+        "device": devices.describe(models[0].device),
+        "networks": list(map(_diagnostics, networks)),
         "failures": failures,
     }
-    tables = {
-        "samples": rows,
-        "gallery": results.stacked([results.gather(jobs, "gallery") for jobs in plans]),
-        "photos": pd.DataFrame({"file": photo.name, "digest": photo.digest} for photo in target.photos),
-    }
-    run = write_run(folder, "measure", summary, tables)
+    if settings.smoothing:
+        summary["smoothing"] = asdict(settings.smoothing)
+    if len(models) > 1 or models[0].name != settings.model:
+        summary["models"] = accounts
+    run = write_run(folder, "measure", summary, _tables(folder, models, networks))
     if not settings.gated:
         return run
-    blind = loose(map(attacking.diagnostics, subjects, default_plans))
-    return replace(
-        run, summary=run.summary | {"gate": plain(gate.judge(run, settings, baseline, loose=blind))}
-    )
+    blind = {
+        network.subject.model
+        for network in networks
+        if loose(attacking.diagnostics(network.subject, jobs) for jobs in network.judged.values())
+    }
+    verdict = gate.judge(run, settings, baseline, loose=blind)
+    return replace(run, summary=run.summary | {"gate": plain(verdict)})
 
 
-def _with_default(rows: pd.DataFrame, jobs: list[Job]) -> pd.DataFrame:
-    """Add the MSE that the default attack found, which is what a gate judges."""
-    keys = ["file", "resolution"]
-    found = results.gather(jobs).drop_duplicates(keys).set_index(keys)["mse"]
-    default = pd.Series(found.reindex(pd.MultiIndex.from_frame(rows[keys])).to_numpy(), rows.index)
-    return rows.assign(mse_default=default.where(rows["target"].isna()))
+def _settings(model: Target) -> MeasureSettings:
+    """A gate always searches the 8-bit images too, which finds the smaller example now and then."""
+    settings = model.settings
+    assert isinstance(settings, MeasureSettings)
+    norms = gate.judged_norms(settings, settings.norm).values()
+    judged = any(gate.is_default_attack(settings.model_dump(), norm) for norm in norms)
+    return settings.model_copy(update={"eight_bit": True}) if judged else settings
+
+
+def _skipped(networks: list[NetworkJobs]) -> dict[str, str]:
+    jobs = (job for network in networks for job in network.attacks if job.done)
+    return {name: why for job in jobs for name, why in job.notes["skipped"].items()}
+
+
+def _diagnostics(network: NetworkJobs) -> dict[str, Any]:
+    step = {"pgd_step": network.tuning.notes["step"]} if network.tuning and network.tuning.done else {}
+    return attacking.diagnostics(network.subject, network.attacks) | step
+
+
+def _tables(folder: Path, models: list[Target], networks: list[NetworkJobs]) -> dict[str, pd.DataFrame]:
+    subjects, attacks = [n.subject for n in networks], [job for n in networks for job in n.attacks]
+    digests = {photo.name: photo.digest for model in models for photo in model.photos}
+    return {
+        "samples": results.publish_examples(
+            folder, subjects, attacks, results.stacked(list(map(_rows, networks)))
+        ),
+        "gallery": results.stacked([results.gather(network.attacks, "gallery") for network in networks]),
+        "certificates": results.stacked([results.gather(network.certificates) for network in networks]),
+        "photos": pd.DataFrame(list(digests.items()), columns=["file", "digest"]),
+    }
+
+
+def _rows(network: NetworkJobs) -> pd.DataFrame:
+    """With what the default attack found, where a gate ran it beside another."""
+    rows = results.gather(network.attacks)
+    for column, jobs in network.judged.items():
+        if jobs is not network.attacks and len(rows) and len(found := results.gather(jobs)):
+            default = rows["file"].map(found.drop_duplicates("file").set_index("file")[column])
+            rows[f"{column}_default"] = default.where(rows["target"].isna())
+    return rows
 
 
 def _function(name: str) -> Callable[..., Any]:
     loaded = Lazy(lambda: load_function(name))
     assert loaded.value  # a mistake in the file shows before any job
     return lambda *arguments, **options: loaded.value(*arguments, **options)
-
-
-def _denoiser(work: Path, settings: MeasureSettings, target: Target) -> tuple[Path, dict[str, Any]]:
-    photos = (target.spare + target.photos)[:DENOISER_IMAGES]
-    preprocessing = target.preprocessing(target.resolutions[-1])
-    if min(preprocessing.size) > DENOISER_SIDE:
-        preprocessing = replace(preprocessing, size=(DENOISER_SIDE, DENOISER_SIDE))
-
-    def examples(part: slice) -> Examples:
-        pixels = as_levels(read_all(photos[part] or photos, preprocessing)[0])
-        return Examples(pixels.__getitem__, np.zeros(len(pixels), int), target.device)
-
-    if target.attacker(target.resolutions[-1]).probe.shape[1] == 1 and not settings.denoiser.weights:
-        raise InputError("A model for gray images needs the weights of a gray DnCNN: pass --denoiser.")
-    cut = max(1, len(photos) // 10)
-    job = denoising.denoiser_job(
-        work,
-        settings.denoiser,
-        ([photo.digest for photo in photos], repr(preprocessing)),
-        lambda: examples(slice(cut, None)),
-        lambda: examples(slice(cut)),
-        target.device,
-        settings.seed,
-    )
-    if failure := execute([job], strict=True):
-        raise RuntimeError(f"The denoiser failed: {failure[job.name]}")
-    return job.folder / denoising.FILE, job.notes

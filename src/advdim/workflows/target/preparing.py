@@ -1,9 +1,9 @@
 """From settings and a list of images to a `Target`: its sample, its model, its sizes and its classes."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ import torch
 
 from advdim import devices, storage
 from advdim.data.class_names import BY_WORDNET, imagenet, match_classes, output_names
-from advdim.data.collection import UNLABELLED_SPLIT, Collection, Photo, sample
-from advdim.data.decoding import inspected
+from advdim.data.collection import Collection, Photo
 from advdim.data.preprocessing import Preprocessing, Size, checked_size, usual_size
 from advdim.data.spooling import listed
 from advdim.errors import InputError
@@ -22,14 +21,31 @@ from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Model, in_float32
 from advdim.models.loading import load_function, load_model, normalized
 from advdim.models.predicting import takes_gray
-from advdim.runs.checkpoints import SUFFIX, regime_in_name, study_fit, with_study_split
+from advdim.runs.checkpoints import SUFFIX, regime_in_name, study_fit
 from advdim.settings.common import OfModel
 from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.target import sanity
 from advdim.workflows.target.reuse import source_key
+from advdim.workflows.target.sampling import inside, sampled, split_for
 from advdim.workflows.target.target import Target, first_readable
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model as it was given. The model and the transform are None where the settings name them."""
+
+    name: str
+    settings: OfModel
+    model: Model | None
+    transform: Callable[..., Any] | None
+
+    @property
+    def checkpoint(self) -> Path | None:
+        settings = self.settings
+        file = str(settings.weights) if needs_code(settings.weights) else settings.model
+        return Path(file).expanduser() if self.model is None and file.endswith(SUFFIX) else None
 
 
 @contextmanager
@@ -43,32 +59,58 @@ def prepared(
     spare: int,
 ) -> Iterator[Target]:
     """`spare` asks for that many other photos; without enough, up to half of all are set aside."""
+    candidate = Candidate(settings.model, settings, model, transform)
+    with prepared_together([candidate], images, labels, spare=spare) as (target,):
+        yield target
+
+
+@contextmanager
+def prepared_together(
+    candidates: Sequence[Candidate], images: Any, labels: Any, *, spare: int
+) -> Iterator[list[Target]]:
+    """All on the same photos, which are those that lie in the split of every one."""
+    settings, several = candidates[0].settings, len(candidates) > 1
     limit = settings.limit and settings.limit + spare
     with listed(
         images, labels, label_column=settings.label_column, limit=limit, seed=settings.seed
     ) as everything:
-        target = _target(settings, model, everything, transform, spare)
-        if target.mapping and not settings.allow_chance:
-            sanity.refuse_chance(target)
-        elif isinstance(settings, MeasureSettings) and settings.gated and not settings.allow_chance:
-            sanity.refuse_one_class(target)
-        yield target
+        splits = [split_for(candidate.settings, everything, candidate.checkpoint) for candidate in candidates]
+        shared = set.intersection(*({photo.name for photo in inside(*pair)} for pair in splits))
+        if several and not shared:
+            raise InputError("No photo is a test photo of every model. Give others, or pass --split all.")
+        targets = []
+        for candidate, (collection, split) in zip(candidates, splits, strict=True):
+            with _blaming(candidate.name if several else None):
+                targets.append(_sane(_target(candidate, collection, split, shared, spare)))
+        yield targets
+
+
+@contextmanager
+def _blaming(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if name is None or name in str(error):
+            raise
+        raise InputError(f"{name}: {error}") from error
+
+
+def _sane(target: Target) -> Target:
+    settings = target.settings
+    if target.mapping and not settings.allow_chance:
+        sanity.refuse_chance(target)
+    elif isinstance(settings, MeasureSettings) and settings.gated and not settings.allow_chance:
+        sanity.refuse_one_class(target)
+    return target
 
 
 def _target(
-    settings: OfModel,
-    model: Model | None,
-    everything: Collection,
-    transform: Callable[..., Any] | None,
-    spare: int,
+    candidate: Candidate, everything: Collection, split: str | None, shared: set[str], spare: int
 ) -> Target:
-    device, given_names = devices.resolve(settings.device), _given_names(settings.classes)
-    file = str(settings.weights) if needs_code(settings.weights) else settings.model
-    checkpoint = Path(file).expanduser() if model is None and file.endswith(SUFFIX) else None
-    studied = with_study_split(everything, checkpoint) if checkpoint else None
-    everything = studied or everything
-    split = _split(settings, everything, studied=bool(studied))
-    collection, photos, others, count = _sample(settings, everything, split, spare)
+    settings, model, transform = candidate.settings, candidate.model, candidate.transform
+    device, given_names = devices.resolve(settings.device), read_class_names(settings.classes)
+    checkpoint = candidate.checkpoint
+    collection, photos, others, count = sampled(settings, everything, split, shared, spare)
 
     loaded = Lazy(lambda: _load(settings, model, given_names, device))
     function = Lazy(lambda: transform or (load_function(settings.transform) if settings.transform else None))
@@ -78,6 +120,7 @@ def _target(
     splits = any(photo.split for photo in everything.photos)
     entries = len(everything.photos) + len(everything.skipped)
     target = Target(
+        candidate.name,
         settings,
         loaded,
         device,
@@ -93,51 +136,12 @@ def _target(
         regime=(classifier.regime or regime_in_name(checkpoint) or "standard") if checkpoint else None,
         sampled=count,
         listed_share=1.0 if splits else len(everything.photos) / entries,
+        withheld=len(inside(everything, split)) - len(shared),
     )
     logger.info(
         "%d photos of the split %s, at %s px, on %s", len(photos), split or "all", target.resolutions, device
     )
     return _with_classes(target, everything, given_names or classifier.classes)
-
-
-def _split(settings: OfModel, everything: Collection, *, studied: bool) -> str | None:
-    splits = {photo.split for photo in everything.photos} - {None}
-    if studied and not settings.split and "test" not in splits:
-        raise InputError(
-            f"The study trained or chose {settings.model} on all of these photos. Give it others, or pass "
-            "--split all."
-        )
-    split = settings.split or next((name for name in ("test", "validation") if name in splits), None)
-    if split not in (None, "all", *splits):
-        labelled = "labelled " * (UNLABELLED_SPLIT in everything.skipped.values())
-        raise InputError(f"{settings.images} has no {labelled}{split} split.")
-    return split
-
-
-def _sample(
-    settings: OfModel, everything: Collection, split: str | None, spare: int
-) -> tuple[Collection, list[Photo], list[Photo], int]:
-    """All inspected photos, those to attack, the spare ones, and how many were meant for attack."""
-    inside = [photo for photo in everything.photos if split in (None, "all", photo.split)]
-    outside = [photo for photo in everything.photos if split not in (None, "all", photo.split)]
-    ordered = sample(inside, None, settings.seed)
-    count = min(
-        settings.limit or len(ordered), len(ordered) - min(max(0, spare - len(outside)), len(ordered) // 2)
-    )
-    others = (sample(outside, None, settings.seed) + ordered[count:][::-1])[:spare]
-    skipped = {
-        name: why for name, why in everything.skipped.items() if why != UNLABELLED_SPLIT or split == "all"
-    }
-    collection = inspected(replace(everything, photos=ordered[:count] + others, skipped=skipped))
-    spared = {photo.name for photo in others}
-    photos = [photo for photo in collection.photos if photo.name not in spared]
-    if not photos:
-        raise InputError(
-            f"None of the images can be read. {ordered[0].name}: {collection.skipped[ordered[0].name]}"
-        )
-    tested = {photo.digest for photo in photos}
-    others = [photo for photo in collection.photos if photo.name in spared and photo.digest not in tested]
-    return collection, photos, others, count
 
 
 def _load(
@@ -192,7 +196,7 @@ def _with_classes(target: Target, everything: Collection, names: list[str] | Non
     return replace(target, mapping=mapping, class_names=names)
 
 
-def _given_names(classes: list[str] | None) -> list[str] | None:
+def read_class_names(classes: list[str] | None) -> list[str] | None:
     if classes and len(classes) == 1:
         if not Path(classes[0]).is_file():
             raise InputError(

@@ -25,6 +25,7 @@ from advdim.workflows.target.reuse import fingerprint
 
 @dataclass(frozen=True)
 class Target:
+    name: str  # in the rows
     settings: OfModel
     loaded: Lazy[Classifier]
     device: torch.device
@@ -40,6 +41,7 @@ class Target:
     regime: str | None  # in which a study trained it
     sampled: int  # the photos meant for attack, readable or not
     listed_share: float  # of the source's entries, those that named a photo with its class
+    withheld: int = 0  # photos of its split that were left out, because another model's split lacks them
     mapping: ClassMapping | None = None  # None without labels
     class_names: list[str] = field(default_factory=list)
     diagnosed: Lazy[dict[tuple[Classifier, int], Attacker]] = field(default_factory=lambda: Lazy(dict))
@@ -76,7 +78,7 @@ class Target:
         network = self.source, fingerprint(self.attacker(resolution))
         regime = "+".join(r for r in (self.regime, defense) if r and r != "standard") or "standard"
         return Subject(
-            self.settings.model,
+            self.name,
             regime,
             resolution,
             storage.key_of(network, repr(self.preprocessing(resolution)), self.device.type),
@@ -104,6 +106,10 @@ class Target:
         used = [photo for photo in self.photos if photo.name not in skipped]
         resize, words = self._resize()
         notes = [*self.model.notes, self.mapping and self.mapping.note]
+        if self.withheld:
+            notes.append(
+                f"{self.withheld} photos were left out, because they are no test photos of another model."
+            )
         return {
             "source": self.settings.images,
             "fingerprint": self.collection.fingerprint,

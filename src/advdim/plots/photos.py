@@ -1,0 +1,24 @@
+"""Images as a model sees them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from advdim.plots import style
+
+
+def show(axes: Axes, pixels: np.ndarray, title: str) -> None:
+    """`pixels` are (C, H, W) in [0,1]."""
+    axes.imshow(pixels.transpose(1, 2, 0).clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="none")
+    axes.set_title(title, fontsize=8)
+    axes.set_axis_off()
+
+
+def photos_figure(images: np.ndarray, titles: Sequence[str]) -> Figure:
+    with style.applied():
+        figure, axes = style.panels(len(images), columns=style.MOST_COLUMNS, height=2.0)
+        for panel, pixels, title in zip(axes, images, titles, strict=True):
+            show(panel, pixels, style.literal(title, 24))
+    return figure

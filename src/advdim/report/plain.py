@@ -1,0 +1,219 @@
+"""The top of the page, in plain words: how large the change is, what that means, and what to do next."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from advdim.analysis import curves
+from advdim.analysis.budgets import sizes
+from advdim.analysis.seeds import quantile_over_seeds, seed_count
+from advdim.attacks.findings import loose
+from advdim.bounds.budget import LEVELS, Share
+from advdim.report.accuracy import kind
+from advdim.report.blocks import Note
+from advdim.report.formats import listing, network_name, rounded
+from advdim.runs.run import SURVIVAL_QUALITY, Run
+from advdim.settings.common import METHODS
+from advdim.settings.typed import NORM_NAMES, show_budget
+
+CHANGES = {
+    "l2": "a change of {} levels of 255 in each pixel (root mean square)",
+    "linf": "a change of at most {} levels of 255 in each pixel",
+    "l1": "a change of {} levels of 255, summed over the whole photo,",
+    "l0": "a change to {} of the photo's values",
+}
+UNITS = {"l2": "levels", "linf": "levels", "l1": "levels in all", "l0": "values"}
+# By PSNR in dB, as image coding reads it: over 40 passes for lossless, and under 30 the loss is plain.
+INVISIBLE, FAINT = 40, 30
+Row = dict[str, Any]
+
+
+def _each(leaders: pd.DataFrame, words: Callable[[Row], str]) -> str:
+    """The `words` of one network, or of several with their names."""
+    rows = leaders.to_dict("records")
+    return listing([words(row) + f" for {network_name(row)}" * (len(rows) > 1) for row in rows])
+
+
+def robust(leaders: pd.DataFrame, rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> list[str]:
+    """A sentence for each of the `leaders`, if budgets were given."""
+
+    def sentence(row: Row) -> str:
+        whose = f" of {network_name(row)}" * (len(leaders) > 1)
+        shares = listing(
+            f"{Share(row[name], row[f'{name}_low'], row[f'{name}_high'])} at {NORM_NAMES[norm]} {name}"
+            for name in budgets
+        )
+        clean = "" if math.isnan(row["accuracy"]) else f" Clean accuracy is {row['accuracy']:.1%}."
+        return f"{kind(rows)}{whose}, over all {row['images']:,} photos, is {shares}.{clean}"
+
+    return list(map(sentence, leaders.to_dict("records"))) if budgets else []
+
+
+def _one(row: Row, norm: str, name: str) -> str:
+    where = f"At {row['resolution']} px"
+    if not row["attacked"]:
+        return f"{where}, {name} classifies no image correctly, so there was nothing to attack."
+    if not math.isfinite(row["size90"]):
+        return (
+            f"{where}, the attack fooled {name} on only {row['success']:.0%} of the images, so MSE90 was "
+            "not reached. That is no proof of robustness."
+        )
+    photos = "the photos" if math.isnan(row["accuracy"]) else "the photos that it gets right"
+    return f"{where}, {CHANGES[norm].format(rounded(row['size90']))} fools {name} on 90% of {photos}."
+
+
+def _several(leaders: pd.DataFrame, norm: str) -> str:
+    reached = np.isfinite(leaders["size90"])
+    photos = "the photos" if leaders["accuracy"].isna().all() else "the photos that it gets right"
+    sentences = [
+        _one(row, norm, network_name(row))
+        for row in leaders[~reached | (reached.sum() == 1)].to_dict("records")
+    ]
+    if reached.sum() > 1:
+        first, *others = leaders[reached].to_dict("records")
+        rest = listing([f"{rounded(row['size90'])} for {network_name(row)}" for row in others])
+        where = (
+            f"At {first['resolution']} px" if leaders["resolution"].nunique() == 1 else "At their own sizes"
+        )
+        change = CHANGES[norm].format(rounded(first["size90"]))
+        sentences.insert(
+            0, f"{where}, {change} fools {network_name(first)} on 90% of {photos}. It takes {rest}."
+        )
+    return " ".join(sentences)
+
+
+def answer(leaders: pd.DataFrame, norm: str, *, chosen: bool) -> str:
+    """`leaders` has one network for each model. `chosen` says that it is a study's most robust one."""
+    top = leaders.to_dict("records")[0]
+    name = f"the most robust network, {network_name(top)}," if chosen else network_name(top)
+    size = _several(leaders, norm) if len(leaders) > 1 else _one(top, norm, name)
+    if math.isinf(top["mse90_high"]) and math.isfinite(top["mse90"]) and len(leaders) == 1:
+        size += f" With so few images attacked ({top['attacked']}), its interval has no upper end."
+    return size
+
+
+def at_lowest(picked: pd.DataFrame, leaders: pd.DataFrame, norm: str, *, chosen: bool) -> str:
+    """`picked` has a network for each resolution, in rising order."""
+    sound = picked[~picked["at_chance"]].to_dict("records")
+    if len(sound) < 2 or not np.isfinite([sound[0]["size90"], leaders["size90"].iloc[0]]).all():
+        return ""
+    bottom = sound[0]
+    which = "the most robust one" if chosen else "it"
+    return f"At {bottom['resolution']} px {which} takes {rounded(bottom['size90'])} {UNITS[norm]}."
+
+
+def _attacked(rows: pd.DataFrame, network: Row) -> pd.DataFrame:
+    return curves.correct(
+        rows[(rows[curves.NETWORK] == [network[key] for key in curves.NETWORK]).all(axis=1)]
+    )
+
+
+def _size_at(rate: float, column: str, rows: pd.DataFrame, norm: str) -> Callable[[Row], str]:
+    def words(network: Row) -> str:
+        own = _attacked(rows, network)
+        size = quantile_over_seeds(own.assign(size=sizes(own, norm, column)), "size", rate).value
+        return f"{rounded(size)} {UNITS[norm]}" if math.isfinite(size) else "more than was found"
+
+    return words
+
+
+def _looks(row: Row) -> str:
+    psnr = row["psnr90"]
+    return "too small to see" if psnr >= INVISIBLE else "a faint noise" if psnr >= FAINT else "easy to see"
+
+
+def _how_large(known: pd.DataFrame, rows: pd.DataFrame, norm: str) -> Note:
+    words = f"In an image file, a pixel's brightness in each color runs from 0 to {LEVELS}. "
+    looks = [_looks(row) for row in known.to_dict("records")]
+    if norm in ("l0", "l1"):
+        words += "Few values change, some of them by much, so the change may show as specks."
+    else:
+        seen = looks[0] if len(set(looks)) == 1 else _each(known, _looks)
+        words += f"By the usual rule of thumb, this change is {seen}."
+    half = _each(known, _size_at(0.5, "distance", rows, norm))
+    return Note("How large is that?", f"{words} Half of the photos need no more than {half}.")
+
+
+def _survival(known: pd.DataFrame, rows: pd.DataFrame, norm: str, summary: dict[str, Any]) -> Note:
+    title = "Does it survive a PNG or a JPEG?"
+    if "distance_8bit" not in rows:
+        how = "An attack of your own is tried in files only with --save-examples."
+        own = summary["settings"]["method"] not in METHODS
+        return Note(title, f"That was not measured. {how if own else 'Run again with --8bit.'}")
+    attacked = pd.concat(_attacked(rows, network) for network in known.to_dict("records"))
+    found = np.isfinite(attacked["distance_8bit"]).mean()
+    size = _each(known, _size_at(curves.RATE, "distance_8bit", rows, norm))
+    words = (
+        f"PNG: {'yes' if found >= curves.RATE else f'for {found:.0%} of the photos'}. It stores whole levels "
+        f"only, and among such images fooling 90% takes {size}"
+    )
+    sparse = norm == "l2" and (sizes(attacked, norm, "distance_8bit") < 1).mean() >= curves.RATE
+    words += ": some pixels change by a whole level, and the rest stay." if sparse else "."
+    if "survives_jpeg" not in rows or attacked["survives_jpeg"].isna().all():
+        return Note(title, f"{words} JPEG was not tried in this run.")
+
+    def survivors(network: Row) -> str:
+        tried = _attacked(rows, network)["survives_jpeg"].dropna()
+        return f"{tried.sum():,} of {len(tried):,} cases"
+
+    words += (
+        f" JPEG: saved at quality {SURVIVAL_QUALITY}, those examples still fool the model in "
+        f"{_each(known, survivors)}{', over all seeds' * (seed_count(rows) > 1)}."
+    )
+    if not rows["regime"].str.contains("jpeg").any():
+        words += " They were not made to survive it. An attacker who expects JPEG aims through it"
+        words += ", as --defense jpeg does." if summary["kind"] == "measure" else ", as in the regime jpeg."
+    return Note(title, words)
+
+
+def _meaning(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
+    settings = summary["settings"]
+    unseen = settings["norm"] in ("l2", "linf") and (known["psnr90"] >= INVISIBLE).all()
+    words = (
+        f"Whoever has {'the' if len(known) == 1 else 'such a'} model and can edit a photo can change its "
+        f"answer{', and nobody will see it' * bool(unseen)}. The change is aimed at the model: this says "
+        "little about random noise or poor cameras. Each example was verified, so the model is at least this "
+        "fragile."
+    )
+    if settings["method"] != "auto" or settings["effort"] == "quick" or loose(summary["networks"]):
+        words += " The attack was a weak one here, so it may be far more so."
+    return Note("What does it mean?", words)
+
+
+def _next(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
+    settings, top = summary["settings"], known.to_dict("records")[0]
+    norm = "linf" if settings["norm"] == "linf" else "l2"
+    if settings["norm"] == norm and max(settings.get("eps") or [0]):
+        eps = show_budget(max(settings["eps"]))
+    else:  # near the change that now fools 90%: far larger budgets cost much accuracy
+        eps = f"{rounded(top['size90'], 1)}/255" if norm == "linf" else rounded(top["radius90"], 1)
+    budget = f"--eps {eps} --norm {norm}"
+    harden = f"advdim harden MODEL IMAGES {budget}"
+    if summary["kind"] == "study":
+        words = "Take a network from networks/, and measure it at a budget or train it against such changes:"
+        return Note("What next?", words, (f"advdim measure MODEL IMAGES {budget}", harden))
+    words = (
+        "If an attacker can reach the model's input, train it against such changes. To keep a later release "
+        "from getting weaker, hold it to a run of this one:"
+    )
+    return Note("What next?", words, (harden, "advdim measure NEW_MODEL IMAGES --baseline RUN"))
+
+
+def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
+    summary, norm, rows = run.summary, run.summary["settings"]["norm"], curves.untargeted(run.samples)
+    known = leaders[np.isfinite(leaders["size90"]) & ~leaders["at_chance"]]
+    if not len(known):
+        words = (
+            "This run shows nothing about robustness. Read Checks and Data below: the usual causes are a "
+            "wrong normalization or class order, a weak method, and a model that gives no gradient."
+        )
+        return [Note("What does it mean?", words)]
+    return [
+        _how_large(known, rows, norm),
+        _survival(known, rows, norm, summary),
+        _meaning(known, summary),
+        _next(known, summary),
+    ]
