@@ -32,6 +32,9 @@ def test_each_model_gets_the_rows_that_it_would_get_alone(photos, tmp_path):
     assert paired["typical"] == pytest.approx(np.exp(np.log((b / a)[b > 0]).mean()), rel=1e-3)
     assert paired["accuracy_change"] == pytest.approx(-(b == 0).mean()) and (b == 0).any()
     assert paired["0.3_change"] == pytest.approx((b > 0.3).mean() - (a > 0.3).mean())
+    fair, leaning = run.summary["results"]
+    assert leaning["mse90"] > fair["mse90"] and leaning["median_size"] < fair["median_size"]
+    assert f"It takes {leaning['median_size']:.2g} for <b>leaning" in run.summary["answer"]
     assert [row[0] for row in run.summary["short_table"]] == ["Model", *models]
     assert [text.get_text() for text in run.plot().legends[0].texts] == list(models)
     assert "<b>" not in run.report.read_text() + run._repr_html_()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from advdim.analysis.curves import networks, untargeted
-from advdim.analysis.seeds import as_columns, per_seed, share_over_seeds
+from advdim.analysis.curves import network_table, networks, untargeted
+from advdim.analysis.seeds import as_columns, per_seed, quantile_over_seeds, share_over_seeds
 from advdim.bounds.budget import LEVELS, within
 
 
@@ -20,6 +20,14 @@ def sizes(rows: pd.DataFrame, norm: str, column: str = "distance") -> pd.Series:
     if norm == "l0":
         return rows[column]
     return LEVELS * rows[column] / (np.sqrt(rows["dimension"]) if norm == "l2" else 1)
+
+
+def size_table(rows: pd.DataFrame, norm: str) -> pd.DataFrame:
+    """`network_table`, with the `sizes` that fool 90% of the attacked images and half of all images."""
+    table, rows = network_table(rows), untargeted(rows).assign(distance=least_distances)
+    sized = networks(rows.assign(size=sizes(rows, norm)))
+    medians = [quantile_over_seeds(group, "size", 0.5).value for _, group in sized]
+    return table.assign(size90=sizes(table, norm, "distance90"), median_size=medians)
 
 
 def budget_table(rows: pd.DataFrame, budgets: Sequence[float]) -> pd.DataFrame:

@@ -61,6 +61,11 @@ def panels(
     return figure, axes[:count]
 
 
+def row_height(columns: int) -> float:
+    """In inches, so that a panel stays about as high as it is wide once there are many."""
+    return 2.6 if columns <= 2 else 1.8
+
+
 def finish_panels(figure: Figure, across: str, up: str) -> None:
     """One label for each axis, and one legend, for panels that share them."""
     lines = {

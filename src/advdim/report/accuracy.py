@@ -19,7 +19,7 @@ IN_ONE_PANEL = 6  # curves; more get a panel for each resolution
 
 
 def kind(rows: pd.DataFrame) -> str:
-    return "Robust accuracy" if rows["label"].notna().all() else "Share of predictions that hold"
+    return "Robust accuracy" if rows["label"].notna().all() else "The share of predictions that hold"
 
 
 def named_budgets(settings: dict) -> dict[str, float]:
@@ -67,7 +67,9 @@ def _figure(rows: pd.DataFrame, norm: str, budgets: Sequence[float]) -> Figure:
         panels.setdefault(title(network, outer), []).append(curve(group, title(network, [inner]), color))
     rungs = rows["resolution"].nunique()
     columns = rungs if rungs <= style.MOST_COLUMNS and "model" in outer else 2
-    figure, axes = style.panels(len(panels), columns=columns, height=5.2 / columns, extra=0.6, sharey=True)
+    figure, axes = style.panels(
+        len(panels), columns=columns, height=style.row_height(columns), extra=0.6, sharey=True
+    )
     grid = budget_grid([one for drawn in panels.values() for one in drawn], budgets)
     for panel, (heading, drawn) in zip(axes, panels.items(), strict=True):
         draw_accuracy(panel, drawn, norm, grid, budgets)

@@ -61,7 +61,8 @@ def _figure(table: pd.DataFrame, norm: str) -> Figure:
         panel.plot(middle, places, "o", color=style.color(index), clip_on=False)
         panel.set_yticks(places, labels)
         panel.set(xlim=(0, None), ylim=(len(shown) - 0.5, -0.5), xlabel=SIZE_NAMES[norm])
-        panel.set_title(f"{names[network['model']]}, {network['resolution']} px")
+        name = formats.network_name(network | {"model": names[network["model"]]})
+        panel.set_title(f"{name}, {network['resolution']} px")
     return figure
 
 
@@ -125,7 +126,9 @@ def _fragile(rows: pd.DataFrame, names: Names, norm: str) -> list[Section]:
     columns = network_columns(table) | {"File": text("file"), SIZE_NAMES[norm]: formats.size("size")}
     columns |= {"L2 radius": formats.fixed("distance")} if norm == "l2" else {}
     columns |= {"Class": text("class")} | ({"Becomes": _class("fooled_as")} if "fooled_as" in table else {})
-    caption = "The photos that the smallest changes fool" + ", with the first seed" * (seed_count(rows) > 1)
+    whom = formats.network_name(table.iloc[0].to_dict()) if table["model"].nunique() == 1 else "each model"
+    caption = f"The photos on which the smallest changes fool {whom}"
+    caption += ", with its first seed" * (seed_count(rows) > 1)
     if rows["label"].notna().all():
         caption += ", among those classified correctly. Look at them for ambiguous subjects and wrong labels"
     return [Section("Most fragile photos", [Table("fragile", f"{caption}.", table, columns)])]

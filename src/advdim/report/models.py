@@ -26,13 +26,13 @@ def overview(table: pd.DataFrame, paired: pd.DataFrame, norm: str, budgets: dict
         )
     columns = {"Model": text("model")} | formats.network_columns(table)
     columns |= {"Accuracy": formats.accuracy()} if table["accuracy"].notna().any() else {}
-    columns |= budget_columns(budgets, norm) | {f"{SIZE_NAMES[norm]} at 90%": formats.size("size90")}
+    columns |= budget_columns(budgets, norm) | {f"{SIZE_NAMES[norm]}, median": formats.size("median_size")}
     columns |= {} if budgets else {"MSE90": formats.distance_interval("mse90")}
     columns |= {"Times the first's change": _of_others(interval("typical", ".2f"))}
     caption = (
-        "Every model on the same photos, each with its own preprocessing; 95% intervals. The last column "
-        "compares the change that a typical photo needs with the first model's, on photos that both get "
-        "right: above 1 is harder to fool."
+        "Every model on the same photos, each with its own preprocessing; 95% intervals. The median is over "
+        "all photos, with 0 for a wrong answer. The last column compares the change that a typical photo "
+        "needs with the first model's, on photos that both get right: above 1 is harder to fool."
     )
     return Table("models", caption, table, columns)
 
@@ -64,6 +64,8 @@ def verdict(paired: pd.DataFrame, leaders: pd.DataFrame) -> str:
             clauses.append(
                 f"{formats.listing(chosen['model'])} {'is' if len(chosen) == 1 else 'are'} clearly {words}"
             )
+    if not len(rows):
+        return ""
     first, poorer = paired["against"].iloc[0], rows[rows["accuracy_change_high"] < 0]["model"]
     words = f"These photos show no model to be clearly harder or easier to fool than {first}."
     if clauses:

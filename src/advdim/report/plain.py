@@ -32,22 +32,22 @@ Row = dict[str, Any]
 
 
 def _each(leaders: pd.DataFrame, words: Callable[[Row], str]) -> str:
-    """The `words` of one network, or of several with their names."""
+    """The `words` of each network, with its name where the run has several models."""
     rows = leaders.to_dict("records")
-    return listing([words(row) + f" for {network_name(row)}" * (len(rows) > 1) for row in rows])
+    return listing([words(row) + f" for {network_name(row)}" * row["named"] for row in rows])
 
 
 def robust(leaders: pd.DataFrame, rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> list[str]:
     """A sentence for each of the `leaders`, if budgets were given."""
 
     def sentence(row: Row) -> str:
-        whose = f" of {network_name(row)}" * (len(leaders) > 1)
+        what = f"For {network_name(row)}, {kind(rows).lower()}" if len(leaders) > 1 else kind(rows)
         shares = listing(
             f"{Share(row[name], row[f'{name}_low'], row[f'{name}_high'])} at {NORM_NAMES[norm]} {name}"
             for name in budgets
         )
         clean = "" if math.isnan(row["accuracy"]) else f" Clean accuracy is {row['accuracy']:.1%}."
-        return f"{kind(rows)}{whose}, over all {row['images']:,} photos, is {shares}.{clean}"
+        return f"{what} over all {row['images']:,} photos is {shares}.{clean}"
 
     return list(map(sentence, leaders.to_dict("records"))) if budgets else []
 
@@ -66,22 +66,26 @@ def _one(row: Row, norm: str, name: str) -> str:
 
 
 def _several(leaders: pd.DataFrame, norm: str) -> str:
-    reached = np.isfinite(leaders["size90"])
-    photos = "the photos" if leaders["accuracy"].isna().all() else "the photos that it gets right"
-    sentences = [
-        _one(row, norm, network_name(row))
-        for row in leaders[~reached | (reached.sum() == 1)].to_dict("records")
-    ]
-    if reached.sum() > 1:
-        first, *others = leaders[reached].to_dict("records")
-        rest = listing([f"{rounded(row['size90'])} for {network_name(row)}" for row in others])
-        where = (
-            f"At {first['resolution']} px" if leaders["resolution"].nunique() == 1 else "At their own sizes"
+    """By the median of all photos. A model that leans toward a class would look the best at 90%."""
+    rows, sentences = leaders.to_dict("records"), []
+    if ranked := [row for row in rows if 0 < row["median_size"] < math.inf and not row["at_chance"]]:
+        first, *others = ranked
+        where = f"{first['resolution']} px" if leaders["resolution"].nunique() == 1 else "their own sizes"
+        change = CHANGES[norm].format(rounded(first["median_size"]))
+        outcome = "with another answer" if math.isnan(first["accuracy"]) else "wrong"
+        sentences.append(
+            f"At {where}, {change} leaves {network_name(first)} {outcome} on half of all photos."
         )
-        change = CHANGES[norm].format(rounded(first["size90"]))
-        sentences.insert(
-            0, f"{where}, {change} fools {network_name(first)} on 90% of {photos}. It takes {rest}."
-        )
+        if others:
+            rest = listing(f"{rounded(row['median_size'])} for {network_name(row)}" for row in others)
+            sentences.append(f"It takes {rest}.")
+    for row in rows:
+        if not row["median_size"]:
+            sentences.append(
+                f"{network_name(row)} is wrong on at least half of the photos with no change at all."
+            )
+        elif not math.isfinite(row["size90"]):
+            sentences.append(_one(row, norm, network_name(row)))
     return " ".join(sentences)
 
 
@@ -127,14 +131,17 @@ def _looks(row: Row) -> str:
 
 def _how_large(known: pd.DataFrame, rows: pd.DataFrame, norm: str) -> Note:
     words = f"In an image file, a pixel's brightness in each color runs from 0 to {LEVELS}. "
-    looks = [_looks(row) for row in known.to_dict("records")]
-    if norm in ("l0", "l1"):
-        words += "Few values change, some of them by much, so the change may show as specks."
+    if known["named"].any():
+        most = _each(known, _size_at(curves.RATE, "distance", rows, norm))
+        other = f"Fooling 90% of the photos that a model gets right takes {most}."
     else:
-        seen = looks[0] if len(set(looks)) == 1 else _each(known, _looks)
-        words += f"By the usual rule of thumb, this change is {seen}."
-    half = _each(known, _size_at(0.5, "distance", rows, norm))
-    return Note("How large is that?", f"{words} Half of the photos need no more than {half}.")
+        other = f"Half of the photos need no more than {_each(known, _size_at(0.5, 'distance', rows, norm))}."
+    looks = [_looks(row) for row in known.to_dict("records")]
+    seen = looks[0] if len(set(looks)) == 1 else _each(known, _looks)
+    seen = f"By the usual rule of thumb, the change that fools 90% is {seen}."
+    if norm in ("l0", "l1"):
+        seen = "Few values change, some of them by much, so the change may show as specks."
+    return Note("How large is that?", f"{words}{other} {seen}")
 
 
 def _survival(known: pd.DataFrame, rows: pd.DataFrame, norm: str, summary: dict[str, Any]) -> Note:
@@ -204,7 +211,7 @@ def _next(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
 
 def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
     summary, norm, rows = run.summary, run.summary["settings"]["norm"], curves.untargeted(run.samples)
-    known = leaders[np.isfinite(leaders["size90"]) & ~leaders["at_chance"]]
+    known = leaders[np.isfinite(leaders["size90"]) & ~leaders["at_chance"]].assign(named=len(leaders) > 1)
     if not len(known):
         words = (
             "This run shows nothing about robustness. Read Checks and Data below: the usual causes are a "

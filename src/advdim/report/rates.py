@@ -33,7 +33,7 @@ def rate_figure(rows: pd.DataFrame, risk: bool, column: str = "mse", across: str
     ladder, names = series["resolution"].nunique().max() > 1, style.distinct(rows["model"], 32)
     models, regimes, count = len(names), rows["regime"].nunique(), series.ngroups if ladder else 1
     columns = min(regimes, style.MOST_COLUMNS) if models > 1 and regimes > 1 else 2
-    height = 5.2 / columns if count > 1 else 2.6
+    height = style.row_height(columns if count > 1 else 1)
     figure, axes = style.panels(count, columns=columns, height=height, extra=0.6, sharey=True)
     grid, ramp = (
         style.log_grid(rows[column]),

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from advdim.analysis import chance, curves
-from advdim.analysis.budgets import budget_table, sizes
+from advdim.analysis.budgets import budget_table, size_table
 from advdim.analysis.models import paired_table
 from advdim.analysis.scaling import scaling_table
 from advdim.analysis.targeted import pools
@@ -53,7 +53,7 @@ def report(run: Run) -> Report:
 
     rows, exponents = curves.untargeted(run.samples), scaling_table(run.samples)
     names = {model: parts.get(model, run).summary["data"]["classes"] for model in rows["model"].unique()}
-    table, picks = _network_table(rows, summary), _picks(rows, summary)
+    table, picks = size_table(rows, norm), _picks(rows, summary)
     table["most_robust"] = not several and _among(table, picks)
     shown = accuracy.with_budgets(table, rows, budgets)
     best, leaders = picks.merge(rows), _leaders(picks.merge(shown), study)
@@ -76,6 +76,8 @@ def report(run: Run) -> Report:
         answer = _joined(answer, scaling.sentence(exponents))
         details.append(seeds.coverage(rows))
     answer = _joined(answer, _doubts(rows, table, names, several), _weak_attack(summary))
+    if missing := [name for name in parts if several and name not in names]:
+        answer += f" There is no result for {listing(missing)}: see Failed jobs."
     if "certificates" in run.tables:
         certified = results["certified"] = certificates.radius_table(run.tables["certificates"], settings)
         sections.append(certificates.section(run.tables["certificates"], certified, summary))
@@ -109,11 +111,6 @@ def report(run: Run) -> Report:
 
 def _joined(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
-
-
-def _network_table(rows: pd.DataFrame, summary: dict[str, Any]) -> pd.DataFrame:
-    table = curves.network_table(rows)
-    return table.assign(size90=sizes(table, summary["settings"]["norm"], "distance90"))
 
 
 def _picks(rows: pd.DataFrame, summary: dict[str, Any]) -> pd.DataFrame:
