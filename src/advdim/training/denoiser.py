@@ -34,7 +34,9 @@ def train_denoiser(train: Examples, plan: DenoiserPlan, seed: int, progress_file
         images, _ = train.batch(rows % len(train))
         side = min(PATCH, images.shape[-1])
         top, left = torch.randint(images.shape[-1] - side + 1, (2,)).tolist()
-        clean = images[..., top : top + side, left : left + side]
+        clean = images[..., top : top + side, left : left + side].contiguous(
+            memory_format=torch.channels_last
+        )
         noise = torch.randn_like(clean) * plan.noise / 255
         return (model.train().noise(clean + noise) - noise).square().mean() / (plan.noise / 255) ** 2
 

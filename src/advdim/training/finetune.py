@@ -1,6 +1,7 @@
 """Fine-tuning with a class-weighted loss, under any regime."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,18 @@ from torch import Tensor, nn
 from advdim.models.backbones import Probe, head_of
 from advdim.models.contract import Classifier
 from advdim.training.adversarial import Recipe
-from advdim.training.examples import Examples, mirrored
+from advdim.training.examples import Examples, laid_out, mirrored, shifted
 from advdim.training.loop import Schedule, optimize
+from advdim.training.normalization import MOMENTUM, momentum, norms_of, refresh_statistics
 
 BATCH = 32
-RATE, HEAD_RATE = 3e-4, 3e-3
-EPOCHS, STEPS = 4, 120  # from pretrained weights: at least this many of each
+# The rate decides how much of the pretrained first layers' sensitivity to faint texture survives, and so how
+# robust the network is. It is the same at every resolution, or it would bend the scaling exponent.
+RATE, HEAD_RATE = 6e-4, 3e-3
+EPOCHS, STEPS = 8, 240  # from pretrained weights: at least this many of each
 FURTHER_EPOCHS = {"adversarial": 3, "jpeg": 2, "denoise": 2}  # from the standard network
+SMOOTHING = 0.1  # of the labels; with the shifts, it keeps so many epochs from memorizing the photos
+STATISTICS_BATCHES = 12  # for batch normalization's statistics, before an epoch is scored
 PROBE_STEPS = 600  # on cached features, where a step costs next to nothing
 
 
@@ -45,7 +51,8 @@ def finetune(
     """
     device, network = train.device, model.network
     assert isinstance(network, nn.Module) and model.classes
-    model.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    layout = laid_out(model, train)
+    train, validation = (replace(part, layout=layout) for part in (train, validation))
     model.before.requires_grad_(False)
     counts = np.bincount(train.labels, minlength=len(model.classes))
     weight = torch.tensor(len(train) / len(counts) / counts.clip(1), dtype=torch.float32, device=device)
@@ -72,18 +79,25 @@ def finetune(
         body_rate = RATE * body_scale(network)
         groups = [{"params": body, "lr": body_rate * scale}, {"params": head, "lr": HEAD_RATE * scale}]
 
+    schedule, norms = Schedule(len(train), batch, epochs, seed), norms_of(trained)
+
     def loss(rows: np.ndarray) -> Tensor:
         images, labels = fetch(rows)
-        images = mirrored(images) if images.ndim == 4 else images
-        # Batch statistics stay frozen under attack: the examples were made for the network in eval mode.
-        trained.train(recipe is None)
+        images = shifted(mirrored(images)) if images.ndim == 4 else images
         if recipe:
+            trained.eval()
             images, labels = torch.cat([images, recipe.examples(model, images, labels)]), labels.repeat(2)
+        trained.train()
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and recipe is None):
-            return nn.functional.cross_entropy(forward(images).float(), labels, weight)
+            logits = forward(images).float()
+        return weighted_loss(logits, labels, weight, SMOOTHING)
 
     @torch.no_grad()
     def score() -> tuple[float, ...]:
+        if recipe is None:  # under one, they must stay those of clean and attacked images together
+            order = np.random.default_rng(seed).permutation(len(train))
+            parts = order[: batch * min(schedule.per_epoch, STATISTICS_BATCHES)].reshape(-1, batch)
+            refresh_statistics(norms, forward, (fetch(rows)[0] for rows in parts))
         totals = torch.zeros(3, device=device)
         for images, labels in held_out():
             logits = forward(images)
@@ -94,12 +108,21 @@ def finetune(
             raise ArithmeticError("Training diverged. Lower learning_rate.")
         return tuple((totals[:2] / totals[2]).tolist())
 
-    return optimize(trained, groups, Schedule(len(train), batch, epochs, seed), loss, score, progress_file)
+    with momentum(norms, MOMENTUM):
+        return optimize(trained, groups, schedule, loss, score, progress_file)
+
+
+def weighted_loss(logits: Tensor, labels: Tensor, weight: Tensor, smoothing: float) -> Tensor:
+    """Each image counts by its own class's weight. PyTorch's `weight` would also scale the smoothed share
+    of every other class, which pulls all images toward the rarest one.
+    """
+    losses = nn.functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    return losses @ weight[labels] / weight[labels].sum()
 
 
 def body_scale(network: nn.Module) -> float:
     """Networks with no batch normalization, such as transformers, forget what they knew at our usual rate."""
-    return 1.0 if any(isinstance(module, nn.BatchNorm2d) for module in network.modules()) else 0.15
+    return 1.0 if norms_of(network) else 0.1
 
 
 @torch.no_grad()

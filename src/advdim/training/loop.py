@@ -18,7 +18,8 @@ from advdim import devices, storage
 from advdim.progress import bar
 
 SAVE_EVERY = 20.0  # seconds
-WARM_UP = 0.15
+WARM_UP = 0.3  # of the steps
+SETTLED = 0.75  # of the steps. An earlier epoch that scores best has only been lucky on few photos
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def optimize(
     progress_file: Path,
 ) -> dict[str, Any]:
     """AdamW under a cosine schedule. `model` ends as it was after the epoch with the best `score`."""
-    device = groups[0]["params"][0].device
+    device = next(model.parameters()).device
     optimizer = torch.optim.AdamW(groups, weight_decay=0.01, fused=True)
     peaks = [group["lr"] for group in groups]
     total = schedule.per_epoch * schedule.epochs
@@ -73,8 +74,7 @@ def optimize(
                 loss(schedule.rows(step)).backward()
                 nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], 1.0)
                 optimizer.step()
-                # Before the rate has fallen, an epoch is never the best, and scoring it would waste time.
-                if (step + 1) % schedule.per_epoch == 0 and (done > 0.5 or step + 1 == total):
+                if (step + 1) % schedule.per_epoch == 0 and (done > SETTLED or step + 1 == total):
                     model.eval()
                     if (result := score()) > tuple(saved["score"]):
                         epoch = (step + 1) // schedule.per_epoch
