@@ -23,15 +23,22 @@ class Heat(NamedTuple):
     runs: list[Run]
     near: float  # an image with no more than this share of its clean margin left always takes part
     sample: int  # further images, on which the audit sees what the heat can gain
+    exact: bool = False  # in float32, so that the audit also sees what half precision has cost
 
 
 FIRST = [Run(0, 10)]  # on an undefended network, this fools nine in ten of those that can be fooled
 EVERY_RIVAL = [Run(0, 30, blur=1), *(Run(rank, 8, blur=0.5) for rank in range(1, RIVALS + 1))]
 RESTARTS = [Run(0, 30), Run(1, 30, 1), Run(2, 30, 0.5), Run(0, 30, 1.5, True), Run(1, 30, 0.2, True)]
 LONG = [Run(0, 100, 1, True), Run(1, 100, 0.5), Run(0, 100, 0.1), Run(2, 100, 0.2, True)]
-HEATS = [Heat(EVERY_RIVAL, 0.5, SAMPLE), Heat(RESTARTS, 0.1, SAMPLE), Heat(LONG, 0.03, SAMPLE // 2)]
-# What is left of a near miss may be a matter of digits or of luck: short runs in float32, from many starts.
-FINAL = Heat([Run(rank % 2, 40, blur, True) for rank, blur in enumerate((0, 0, 0.1, 0.3, 0.7, 0))], 0.02, 1)
+HEATS = [
+    Heat(EVERY_RIVAL, 0.5, SAMPLE),
+    Heat(RESTARTS, 0.1, SAMPLE),
+    Heat(LONG, 0.06, SAMPLE // 2, exact=True),
+]
+# What is left of a near miss may be a matter of digits or of luck: short runs from many starts.
+FINAL = Heat(
+    [Run(rank % 2, 40, blur, True) for rank, blur in enumerate((0, 0, 0.1, 0.3, 0.7, 0))], 0.02, 1, exact=True
+)
 FINALS = 3  # at most; the next one runs only if the last one fooled an image
 REACH = 1.5  # times the largest gain seen in a heat: an image with a smaller gap takes part
 SPOT_QUERIES, SQUARE_QUERIES = 48, 5000  # of the spot check; and of what follows if it wins, as in AutoAttack
@@ -107,7 +114,7 @@ def _heats(race: Race, *, thorough: bool) -> None:
         def gap(some: Tensor) -> Tensor:
             return race.margin(some) * (race.radius(some) == radius[some])
 
-        work = partial(race.run, runs=heat.runs, exact=thorough or heat is FINAL)
+        work = partial(race.run, runs=heat.runs, exact=thorough or heat.exact)
         audited(rows, gap, work, near | thorough, heat.sample)
         return bool((race.radius(ledger.rows) < radius).any())
 

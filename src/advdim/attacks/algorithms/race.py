@@ -8,12 +8,15 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.ascent import ALL_RIVALS, Ascending, Ascent, unbroken
 from advdim.attacks.constraints.balls import Ball
+from advdim.attacks.constraints.geometry import Iterate
+from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.goal import Problem, linearize
 
 RIVALS = 9  # the classes with the highest clean scores, as in AutoAttack
 # How far past the boundary a copy must see an example, for the model itself to agree nearly always.
 DEPTH = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.02}
+COMPARED, MOST_ERROR = 16, 0.015  # images; and the error in their margins, as a share of a typical one
 MAJORITY = 0.5  # of a random model's draws; asking for more would count a lost coin toss as robust
 
 
@@ -36,10 +39,26 @@ class Race:
             self.rivals = torch.cat([torch.full_like(classes[:, :1], ALL_RIVALS), classes], 1)
             self.margins = torch.cat([self.margins[:, :1], self.margins], 1)
         self.clean = self.margins.clone()
-        self.bias = torch.zeros_like(problem.logits)
-        if (fast := ledger.ready.copies.fast).precision != "float32":
-            seen = ledger.engine.map(lambda x: linearize(fast, x)[0], problem.x)
-            self.bias = (problem.logits - seen).nan_to_num(0, 0, 0)
+        self.fast, self.bias = self._fast_copy()
+
+    def _fast_copy(self) -> tuple[Network, Tensor]:
+        """The copy to search on, and what to add to its logits. A small budget drowns in half precision."""
+        ledger, problem = self.ledger, self.ledger.problem
+        fast, exact = ledger.ready.copies.fast, ledger.ready.copies.exact
+
+        def logits(network: Network, images: Tensor) -> Tensor:
+            return ledger.engine.map(lambda x: linearize(network, x)[0], images)
+
+        if fast.precision != "float32":
+            bias, some = (problem.logits - logits(fast, problem.x)).nan_to_num(0, 0, 0), slice(COMPARED)
+            part = problem.take(ledger.rows[some])
+            at = Iterate(torch.randn_like(part.x), part.x, *ledger.constraints.room(part.x))
+            self.ball.project(at, self.radius(ledger.rows[some]))
+            moved = part.x + at.delta
+            error = part.margin(logits(fast, moved) + bias[some]) - part.margin(logits(exact, moved))
+            if error.square().mean().sqrt() <= MOST_ERROR * problem.clean_margin.median():
+                return fast, bias
+        return exact, torch.zeros_like(problem.logits)
 
     def radius(self, rows: Tensor) -> Tensor:
         return unbroken(self.budgets, self.ledger.distance[rows])
@@ -57,7 +76,7 @@ class Race:
         ledger, constraints, device = self.ledger, self.ledger.constraints, rows.device
         if not len(rows):
             return
-        network = ledger.ready.copies.exact if exact else ledger.ready.copies.fast
+        network = ledger.ready.copies.exact if exact else self.fast
         rule = Ascent(self.ball, DEPTH[network.precision], ledger.ready.judge.random)
         order = self.margins[rows].argsort(dim=1, stable=True)
         runs = [run for run in runs if run.rank < order.shape[1]]

@@ -1,0 +1,102 @@
+"""`advdim.robust_accuracy` beside standard AutoAttack, in one process and on the same images.
+
+    python benchmarks/autoattack.py DATA [--count 100] [--only TEXT] [--out runs/robust]
+
+DATA holds robust-mnist, robust-resnet18 and imagenet-sample. Every image is classified correctly when clean.
+"""
+
+import argparse
+import copy
+import logging
+import re
+from pathlib import Path
+
+import robust
+import torch
+from attacks import IMAGENET, MOBILENET, ROBUST
+from peers import ORDERS
+from pyautoattack import AutoAttack
+from torch import Tensor
+from workloads import Workload, geometric_mean, timed
+
+import advdim
+from advdim import devices
+
+BUDGETS = {  # in L-infinity and in L2
+    "certified-0.1": (0.15, 1.2),
+    "certified-0.3": (0.35, 0.8),
+    "PGD LeNet": (0.3, 1.5),
+    "FGSM perceptron": (0.15, 1.2),
+    "TRADES SiLU": (0.25, 1.5),
+    "MobileNet, ImageNet": (0.1 / 255, 0.04),
+    "ResNet-18, adversarial": (1.5 / 255, 0.85),
+}
+MOST_TARGETS = 9  # AutoAttack's own number
+
+
+def workload(name: str, data: Path, out: Path, count: int) -> Workload:
+    if name.startswith("MobileNet"):
+        return Workload.load(MOBILENET, data / IMAGENET, 96, count)
+    if name.startswith("ResNet"):
+        folder = data / ROBUST
+        return Workload.load(
+            "timm:resnet18", folder / "test.csv", 128, count, weights=folder / "model.safetensors"
+        )
+    work, device = robust.workloads(data, out, count, re.escape(name))[name], devices.resolve(None)
+    return Workload(
+        work.model.to(device), *(t.to(device) for t in (work.images, work.labels, work.goal)), 10, False
+    )
+
+
+def resisting(work: Workload, examples: Tensor, norm: str, eps: float) -> Tensor:
+    """By one rule for both: an example counts if it is in the box, fits the budget and fools the model."""
+    fits = (examples - work.images).flatten(1).norm(ORDERS[norm], dim=1) <= eps * 1.0001 + 1e-7
+    legal = fits & (examples.clamp(0, 1) == examples).flatten(1).all(1)
+    with torch.no_grad(), devices.true_float32():
+        return (work.model(examples).argmax(1) == work.labels) | ~legal
+
+
+def compare(work: Workload, norm: str, eps: float) -> tuple[Tensor, Tensor, float, float]:
+    """The images that advdim leaves and those that AutoAttack leaves, and the seconds of each."""
+    model, batch = copy.deepcopy(work.model), work.batch
+    score, ours = timed(lambda: advdim.robust_accuracy(model, work.images, work.labels, eps=eps, norm=norm))
+    peer = AutoAttack(work.model, norm=norm.title(), eps=eps, seed=0, device=work.images.device)
+    peer.apgd_targeted.n_target_classes = peer.fab.n_target_classes = min(MOST_TARGETS, work.classes - 1)
+    examples, theirs = timed(
+        lambda: peer.run_standard_evaluation(work.images, work.labels, batch_size=batch)[0]
+    )
+    return resisting(work, score.adversarial, norm, eps), resisting(work, examples, norm, eps), ours, theirs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--only", default="")
+    parser.add_argument("--out", type=Path, default=Path("runs/robust"))
+    options, speedups = parser.parse_args(), []
+    options.out.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("auto-attack").setLevel(logging.ERROR)
+    print(
+        "Network | Budget | Left by advdim | By AutoAttack | Fooled by advdim alone | By AutoAttack alone",
+        end="",
+    )
+    print(" | advdim, s | AutoAttack, s | Speed-up")
+    for name in filter(re.compile(options.only).search, BUDGETS):
+        work = workload(name, options.data, options.out, options.count)
+        for norm, eps in zip(("linf", "l2"), BUDGETS[name], strict=True):
+            left, peer_left, ours, theirs = compare(work, norm, eps)
+            counts = (int(images.sum()) for images in (left, peer_left, peer_left & ~left, left & ~peer_left))
+            speedups.append(theirs / ours)
+            print(
+                f"{name} | {norm} {eps:.3g} | {' | '.join(map(str, counts))} | {ours:.1f} | {theirs:.1f} | "
+                f"{speedups[-1]:.1f}",
+                flush=True,
+            )
+    print(f"Geometric mean {geometric_mean(torch.tensor(speedups)):.1f}, least {min(speedups):.1f}")
+
+
+if __name__ == "__main__":
+    main()
