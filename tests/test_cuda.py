@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 from digits import ratio
-from test_engine import QUERYING, RULES, SHAPE
+from test_engine import BUDGETS, QUERYING, RULES, SHAPE
 from truth import convnet, on_grid
 
 import advdim
@@ -48,6 +48,23 @@ def test_black_box_attacks(method):
     model = convnet()
     result = advdim.attack(model, torch.rand(20, *SHAPE), method=method, device="cuda")
     assert result.success.any() and holds(model, result)
+
+
+@pytest.mark.parametrize("options", BUDGETS, ids=str)
+def test_robust_accuracy_agrees_with_the_cpu(options, graphs):
+    model, images = convnet(), on_grid(60, *SHAPE)
+    expected, score = (advdim.robust_accuracy(model, images, device=d, **options) for d in ("cpu", "cuda"))
+    assert graphs and (score.robust != expected.robust).sum() <= 2
+    assert (model(score.adversarial).argmax(1) == model(images).argmax(1)).equal(score.robust)
+
+
+def test_certificates_agree_with_the_cpu(graphs):
+    model, images = convnet(), on_grid(8, *SHAPE)
+    expected, found = (
+        advdim.certify(model, images, sigma=0.1, attack=True, device=d) for d in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(found.radius, expected.radius, atol=0.01, rtol=0.15)
+    assert (found.radius < found.distance).all()
 
 
 def test_graphs_live_as_long_as_the_model_stays_the_same(graphs):

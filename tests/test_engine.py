@@ -26,6 +26,7 @@ RULES = [
     {"subspace": subspaces.upsampled(SHAPE, 4)},
     {"method": advdim.PGD(steps=30)},
 ]
+BUDGETS = [{"norm": norm, "eps": eps} for norm, eps in {"l2": 0.1, "linf": 0.005, "l1": 0.7, "l0": 2}.items()]
 QUERYING = [advdim.SimBA(60), advdim.Square(60), advdim.HopSkipJump(60)]
 
 
@@ -100,6 +101,15 @@ def test_a_gpus_job_wastes_few_slots_and_keeps_to_four_shapes(as_on_a_gpu):
     )
 
 
+def test_robust_accuracy_on_a_gpus_batches_records_each_size_once(request):
+    model, images = network(), digits()[0][:300]
+    expected = advdim.robust_accuracy(model, images, eps=[0.3, 0.5])
+    recordings = request.getfixturevalue("as_on_a_gpu")
+    for eps, score in advdim.robust_accuracy(model, images, eps=[0.3, 0.5]).items():
+        assert (score.robust != expected[eps].robust).sum() <= 1
+    assert 1 <= len(recordings) <= 3
+
+
 @given(st.integers(1, 10**6), st.integers(0, 2**33), st.sampled_from(["cpu", "cuda"]))
 def test_sizes_descend_and_fit_the_card(attacks, activations, kind):
     device, image = torch.device(kind), torch.empty(3, 64, 64)
@@ -111,7 +121,7 @@ def test_sizes_descend_and_fit_the_card(attacks, activations, kind):
 
 
 @pytest.mark.parametrize(
-    "options", [*RULES, *({"method": method} for method in QUERYING), {"rounds": True}], ids=str
+    "options", [*RULES, *BUDGETS, *({"method": method} for method in QUERYING), {"rounds": True}], ids=str
 )
 def test_no_step_waits_for_the_host(options, monkeypatch):
     """On the meta device, reading a value raises, and so does a tensor that was left on the CPU."""
@@ -130,7 +140,8 @@ def test_no_step_waits_for_the_host(options, monkeypatch):
 
     monkeypatch.setattr(lanes.Network, "lane", checked)
     model = (lambda x: net((7 * x).round() / 7)) if "rounds" in options else net
-    advdim.attack(model, on_grid(3, *SHAPE), **{k: v for k, v in options.items() if k != "rounds"})
+    run = advdim.robust_accuracy if "eps" in options else advdim.attack
+    run(model, on_grid(3, *SHAPE), **{k: v for k, v in options.items() if k != "rounds"})
     assert stepped
 
 

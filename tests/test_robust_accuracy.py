@@ -10,6 +10,7 @@ from torch import nn
 
 import advdim
 from advdim.attacks.budgeted import audited
+from advdim.attacks.engine import copies
 
 
 def held_out(count):
@@ -106,6 +107,30 @@ def test_the_audit_skips_no_row_whose_gap_the_work_would_close(gaps, gain):
 
     audited(torch.arange(len(gaps)), lambda rows: gap[rows], work, visits > 0, 4)
     assert visits.max() == 1 and (gap[visits == 0] > gain).all()
+
+
+def test_a_budget_finer_than_half_precision_is_searched_in_float32(monkeypatch):
+    model, (images, _) = digits.network(), held_out(60)
+    found = advdim.attack(model, images, norm="linf")
+    images = images.lerp(found.adversarial, 0.99)
+    distances = advdim.attack(model, images, norm="linf").distance
+    eps = float(distances.quantile(0.7))
+    monkeypatch.setattr(copies, "half_precision", lambda *_: torch.bfloat16)
+    score = advdim.robust_accuracy(model, images, eps=eps, norm="linf")
+    assert not score.robust[distances < 0.99 * eps].any() and score.steps[~score.robust].max() < 50
+
+
+def test_an_image_on_a_flat_spot_is_not_taken_for_a_robust_one():
+    """One image has the largest margin and no gradient, and falls off a cliff that noise can find."""
+    images = torch.full((60, 1, 2, 2), 0.5)
+    images[:, 0, 0, 0], images[-1, 0, 1, 1] = torch.linspace(0.5, 0.9, 60), 0.1
+
+    def model(x):
+        special, cliff = (0.3 - x[:, 0, 1, 1]).clamp(0, 0.1) * 10, (x[:, 0, 0, 1] - 0.52).relu()
+        margin = torch.lerp(x[:, 0, 0, 0], 2 - 200 * cliff, special)
+        return torch.stack([margin, 0 * margin], 1)
+
+    assert advdim.robust_accuracy(model, images, eps=0.05, norm="linf").robust.tolist() == [1] * 59 + [0]
 
 
 class Rippled(nn.Module):

@@ -26,7 +26,7 @@ class Heat(NamedTuple):
     exact: bool = False  # in float32, so that the audit also sees what half precision has cost
 
 
-FIRST = [Run(0, 10)]  # on an undefended network, this fools nine in ten of those that can be fooled
+FIRST = [Run(0, 10)]  # enough for most of the images that can be fooled at all
 EVERY_RIVAL = [Run(0, 30, blur=1), *(Run(rank, 8, blur=0.5) for rank in range(1, RIVALS + 1))]
 RESTARTS = [Run(0, 30), Run(1, 30, 1), Run(2, 30, 0.5), Run(0, 30, 1.5, True), Run(1, 30, 0.2, True)]
 LONG = [Run(0, 100, 1, True), Run(1, 100, 0.5), Run(0, 100, 0.1), Run(2, 100, 0.2, True)]
@@ -41,18 +41,17 @@ FINAL = Heat(
 )
 FINALS = 3  # at most; the next one runs only if the last one fooled an image
 REACH = 1.5  # times the largest gain seen in a heat: an image with a smaller gap takes part
+STALLED = 0.1  # of the typical image's progress. Less may be a flat spot, so that image always takes part
 SPOT_QUERIES, SQUARE_QUERIES = 48, 5000  # of the spot check; and of what follows if it wins, as in AutoAttack
 DENSE = ("l2", "linf")  # in the sparse norms, each of the two searches finds examples that the other misses
+SPARSE_NEAR = 3  # there, gains come rarely and are large, so a sample misses them: so many times more is near
 PLAIN = {"probabilities", "random"}  # the findings under which ascents need no help
 
 
 def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
     """With `scope.least`, the ledger already holds what the minimum-norm search found."""
-    diagnosis, norm, budgets = (
-        ledger.ready.diagnosis,
-        ledger.constraints.norm,
-        ledger.distance.new_tensor(scope.budgets),
-    )
+    diagnosis, norm = ledger.ready.diagnosis, ledger.constraints.norm
+    budgets = ledger.distance.new_tensor(scope.budgets)
     graded, thorough = "no_gradient" not in diagnosis.findings, scope.effort == "thorough"
     raced, masked = graded and not diagnosis.affine, False
 
@@ -105,17 +104,17 @@ def _heats(race: Race, *, thorough: bool) -> None:
 
     def hold(heat: Heat) -> bool:
         """Whether it fooled any image."""
-        rows = race.unbroken(ledger.rows)
-        radius, near = (
-            race.radius(ledger.rows),
-            race.margin(rows) <= heat.near * ledger.problem.clean_margin[rows],
-        )
+        rows, radius = race.unbroken(ledger.rows), race.radius(ledger.rows)
+        margin, clean = race.margin(rows), ledger.problem.clean_margin[rows]
+        near = margin <= heat.near * clean * (1 if ledger.constraints.norm in DENSE else SPARSE_NEAR)
+        slope = (clean - margin) / radius[rows]
+        stalled = slope <= STALLED * slope.median()
 
         def gap(some: Tensor) -> Tensor:
             return race.margin(some) * (race.radius(some) == radius[some])
 
         work = partial(race.run, runs=heat.runs, exact=thorough or heat.exact)
-        audited(rows, gap, work, near | thorough, heat.sample)
+        audited(rows, gap, work, near | stalled | thorough, heat.sample)
         return bool((race.radius(ledger.rows) < radius).any())
 
     race.run(ledger.rows, FIRST)

@@ -9,7 +9,7 @@ FINDINGS = {
     "random": (
         "The model is random at inference.",
         "Gradients were averaged over draws. A distance counts if it fools the model in at least 60% of "
-        "256 draws, so that it does in at least half of all draws. At an L2 or L-infinity budget, half of "
+        "256 draws, so that it does in at least half of all draws. At a budget, half of "
         "them suffice.",
     ),
     "batch": ("An image's scores depend on the rest of its batch.", "Images were attacked one at a time."),

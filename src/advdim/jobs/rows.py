@@ -23,8 +23,7 @@ from advdim.attacks.inputs import as_float, check_logits
 from advdim.data.codec import through_jpeg
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
-
-SURVIVAL_QUALITY = 75  # of JPEG: the default of Pillow and libjpeg
+from advdim.runs.run import SURVIVAL_QUALITY
 
 
 @dataclass(frozen=True)
