@@ -55,9 +55,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/robust"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    print(
-        "Network | Mean radius | The loop's | Its seconds | Speed-up | Certified at sigma | The loop's | Speed-up"
-    )
+    print("Network | Mean radius | The loop's | Its seconds | Speed-up", end="")
+    print(" | Certified at sigma | The loop's | Speed-up with eps")
     for name, (count, sigma, draws) in CASES.items():
         work = workload(name, options.data, options.out, count)
         print(f"{name} | {compare(work.model, work.images, sigma, draws)}", flush=True)
