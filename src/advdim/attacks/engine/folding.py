@@ -1,11 +1,11 @@
 """Copies of a module that compute the same function with fewer, cheaper kernels."""
 
 import copy
+import sys
 from itertools import pairwise
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 
 WEIGHTED = (nn.Conv2d, nn.Linear)
@@ -22,7 +22,8 @@ def layers_run(model: nn.Module, image: Tensor) -> list[tuple[nn.Module, bool, i
         calls.append((module, bool(latest and inputs) and inputs[0] is latest[0], output.numel()))
         latest[:] = [output]
 
-    norms = (nn.BatchNorm2d, BatchNormAct2d)
+    # A model can hold timm's layers only once timm is imported, which takes longer than a small attack.
+    norms = (nn.BatchNorm2d, getattr(sys.modules.get("timm.layers"), "BatchNormAct2d", None))
     hooks = [
         m.register_forward_hook(watch) for m in model.modules() if isinstance(m, WEIGHTED) or type(m) in norms
     ]
