@@ -98,3 +98,12 @@ def show_budget(eps: float, norm: str | None = None) -> str:
     """As it was typed, after the name of its norm if that is given."""
     levels = in_levels(eps)
     return (f"{NORM_NAMES[norm]} " if norm else "") + (f"{levels:g}/255" if levels else f"{eps:g}")
+
+
+def check_default_norm(budgets: list[float]) -> None:
+    """Where no norm was given. In L2 a budget of a few 255ths is next to nothing, and flatters any model."""
+    if levels := next(filter(None, map(in_levels, budgets)), None):
+        raise InputError(
+            f"eps {levels:g}/255 looks like an L-infinity budget, and the default norm is L2. Say which you "
+            "mean: --norm linf or --norm l2."
+        )

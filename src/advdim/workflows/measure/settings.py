@@ -17,7 +17,7 @@ from advdim.settings.common import (
     Scalable,
     one_of,
 )
-from advdim.settings.typed import Budgets, check_budgets, in_levels
+from advdim.settings.typed import Budgets, check_budgets, check_default_norm
 from advdim.smoothing.settings import Smoothing
 
 
@@ -45,13 +45,8 @@ class MeasureSettings(OfModel, Scalable, Gating):
     def _budgets_apply(self) -> Self:
         if self.min_robust_accuracy is not None and not self.eps:
             raise InputError("min_robust_accuracy needs a budget, as in --eps 8/255 --norm linf.")
-        # In L2 such a budget is next to nothing, and any model would look robust.
-        levels = list(filter(None, map(in_levels, self.eps or ())))
-        if levels and "norm" not in self.model_fields_set:
-            raise InputError(
-                f"eps {levels[0]:g}/255 looks like an L-infinity budget, and the default norm is L2. Say "
-                "which you mean: --norm linf or --norm l2."
-            )
+        if "norm" not in self.model_fields_set:
+            check_default_norm(self.eps or [])
         check_budgets(self.eps or [], self.norm)
         return self
 
