@@ -164,6 +164,21 @@ def test_a_masked_gradient_does_not_pass_for_robustness(disguise):
     assert_valid(score, disguise(model), images, labels)
 
 
+def test_jumps_that_no_gradient_shows_are_searched_for():
+    """Each pixel that passes a threshold takes a fixed amount off the margin, against the slope."""
+    images = 0.3 + 0.2 * torch.rand(8, 1, 8, 8)
+
+    def model(x):
+        margin = 31 + 0.05 * x.sum((1, 2, 3)) - (x > 0.5).sum((1, 2, 3)) + 0.01 * x.square().sum((1, 2, 3))
+        return torch.stack([margin + 0.5 * (x < 0.3).sum((1, 2, 3)), 0 * margin], 1)
+
+    worst = images.where(images + 0.1 <= 0.5, images + 0.1)
+    score = advdim.robust_accuracy(model, images, eps=0.1, norm="linf")
+    assert not score.robust[model(worst).argmax(1) == 1].any() and score.value < 1
+    assert "masked" in score.findings
+    assert not advdim.robust_accuracy(digits.network(), *held_out(30), eps=0.1, norm="linf").findings
+
+
 def test_a_randomized_defense_is_judged_by_the_majority_of_its_draws():
     model, images, sigma = truth.linear(classes=2), torch.rand(24, 3, 4, 4) / 2 + 0.25, 0.1
     exact, labels = truth.optimum(model, images), model(images).argmax(1)

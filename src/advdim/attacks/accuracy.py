@@ -14,7 +14,7 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.findings import FINDINGS
 from advdim.attacks.inputs import as_float, model_inputs
 from advdim.attacks.result import AttackResult
-from advdim.attacks.rowwise import NORMS, pick
+from advdim.attacks.rowwise import NORMS
 from advdim.bounds.budget import Share, robust_share, within
 from advdim.errors import choose
 from advdim.models.contract import Model
@@ -47,7 +47,10 @@ class RobustAccuracy(Share):
     @cached_property
     def adversarial(self) -> Tensor:
         """Like the images, in float32. The clean image where it is robust, or misclassified to begin with."""
-        return pick(self.robust, as_float(self._images, self._images.device), self._found.adversarial)
+        found = self._found
+        if not len(too_large := (self.robust & found.success).nonzero()[:, 0]):
+            return found.adversarial
+        return found.adversarial.index_copy(0, too_large, as_float(self._images[too_large], too_large.device))
 
     @property
     def clean(self) -> Share:

@@ -15,6 +15,7 @@ from advdim.attacks import auto
 from advdim.attacks.algorithms.ascent import unbroken
 from advdim.attacks.algorithms.race import RIVALS, Race, Run
 from advdim.attacks.algorithms.square import Square
+from advdim.attacks.diagnostics import masking
 from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.findings import SAMPLE
 
@@ -42,50 +43,48 @@ FINAL = Heat(
 FINALS = 3  # at most; the next one runs only if the last one fooled an image
 REACH = 1.5  # times the largest gain seen in a heat: an image with a smaller gap takes part
 STALLED = 0.1  # of the typical image's progress. Less may be a flat spot, so that image always takes part
-SPOT_QUERIES, SQUARE_QUERIES = 48, 5000  # of the spot check; and of what follows if it wins, as in AutoAttack
+QUERYING, QUERIES = Heat([], 0.25, SAMPLE), 5000  # of random search, as in AutoAttack
 DENSE = ("l2", "linf")  # in the sparse norms, each of the two searches finds examples that the other misses
 SPARSE_NEAR = 3  # there, gains come rarely and are large, so a sample misses them: so many times more is near
 PLAIN = {"probabilities", "random"}  # the findings under which ascents need no help
+ROUGH = {"no_gradient", "misleading", "ranked"}  # those under which random search finds what gradients miss
 
 
 def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
     """With `scope.least`, the ledger already holds what the minimum-norm search found."""
     diagnosis, norm = ledger.ready.diagnosis, ledger.constraints.norm
     budgets = ledger.distance.new_tensor(scope.budgets)
-    graded, thorough = "no_gradient" not in diagnosis.findings, scope.effort == "thorough"
-    raced, masked = graded and not diagnosis.affine, False
+    findings, thorough = set(diagnosis.findings), scope.effort == "thorough"
+    graded, rough = "no_gradient" not in findings, bool(findings & ROUGH)
 
     def left() -> Tensor:
         return rows[unbroken(budgets, ledger.distance[rows]) > 0]
 
-    # 1. Ascents at the budget, and random search on a sample to see whether the gradient misleads them.
-    if raced and len(some := left()):
-        with ledger.apart(some, stairs=None) as part:
+    if not diagnosis.affine and len(some := left()):
+        with ledger.apart(some, stairs=None, enough=min(scope.budgets)) as part:
             race = Race(part, budgets)
-            _heats(race, thorough=thorough)
-            masked = _outdone(race)
 
-    # 2. The minimum-norm search, with its repairs and its own audit, wherever ascents do not suffice.
-    suffice = raced and not masked and norm in DENSE and set(diagnosis.findings) <= PLAIN
+            # 1. Ascents at the budget.
+            if graded:
+                _heats(race, thorough=thorough)
+
+            # 2. Random search, where the gradient misleads them. On a random model it would pick lucky draws.
+            if norm in Square.norms and "random" not in findings:
+                if not rough and masking.masked(race):
+                    rough, part.findings["masked"] = True, len(race.unbroken(part.rows))
+                if rough:
+                    _hold(race, QUERYING, partial(race.query, queries=QUERIES), thorough or not graded)
+
+    # 3. The minimum-norm search, with its repairs and its own audit, wherever ascents do not suffice.
+    suffice = norm in DENSE and findings <= PLAIN and not rough and not diagnosis.affine
     if not scope.least and not suffice and len(some := left()):
         with ledger.apart(some, enough=min(scope.budgets)) as part:
             part.distance.fill_(torch.inf)
             auto.auto(part, part.rows, scope)
 
-    # 3. Random search at the budget, where no gradient can be trusted.
-    if (masked or not graded or "misleading" in diagnosis.findings) and norm in Square.norms:
-        some = left()
-        ledger.findings |= {"masked": len(some)} if masked else {}
-        while len(some):
-            radius = unbroken(budgets, ledger.distance[some])
-            with ledger.apart(some, stairs=None, enough=min(scope.budgets)) as part:
-                Square(SQUARE_QUERIES).search(part, part.rows, radius)
-            now = unbroken(budgets, ledger.distance[some])
-            some = some[(now < radius) & (now > 0)]
-
 
 def audited(
-    rows: Tensor, gap: Callable[[Tensor], Tensor], work: Callable[[Tensor], None], near: Tensor, sample: int
+    rows: Tensor, gap: Callable[[Tensor], Tensor], work: Callable[[Tensor], object], near: Tensor, sample: int
 ) -> None:
     """`work` on the `near` rows and a sample; then on each row whose `gap` is within reach of a gain seen."""
     before = gap(rows)
@@ -100,24 +99,10 @@ def audited(
 
 
 def _heats(race: Race, *, thorough: bool) -> None:
-    ledger = race.ledger
-
     def hold(heat: Heat) -> bool:
-        """Whether it fooled any image."""
-        rows, radius = race.unbroken(ledger.rows), race.radius(ledger.rows)
-        margin, clean = race.margin(rows), ledger.problem.clean_margin[rows]
-        near = margin <= heat.near * clean * (1 if ledger.constraints.norm in DENSE else SPARSE_NEAR)
-        slope = (clean - margin) / radius[rows]
-        stalled = slope <= STALLED * slope.median()
+        return _hold(race, heat, partial(race.run, runs=heat.runs, exact=thorough or heat.exact), thorough)
 
-        def gap(some: Tensor) -> Tensor:
-            return race.margin(some) * (race.radius(some) == radius[some])
-
-        work = partial(race.run, runs=heat.runs, exact=thorough or heat.exact)
-        audited(rows, gap, work, near | stalled | thorough, heat.sample)
-        return bool((race.radius(ledger.rows) < radius).any())
-
-    race.run(ledger.rows, FIRST)
+    race.run(race.ledger.rows, FIRST)
     for heat in HEATS:
         hold(heat)
     for _ in range(FINALS):
@@ -125,13 +110,17 @@ def _heats(race: Race, *, thorough: bool) -> None:
             break
 
 
-def _outdone(race: Race) -> bool:
-    """Whether a few queries of random search lower the margins of a sample as far as all ascents have."""
-    ledger, rows = race.ledger, race.unbroken(race.ledger.rows)
-    # On a random model, it would only pick lucky draws.
-    if not len(rows) or ledger.ready.judge.random or ledger.constraints.norm not in Square.norms:
-        return False
-    rows = rows[:: max(1, len(rows) // SAMPLE)][:SAMPLE]
-    radius = race.radius(rows)
-    margins = Square(SPOT_QUERIES).search(ledger, rows, radius)
-    return bool((race.radius(rows) < radius).any() | (margins.sum() <= race.margin(rows).sum()))
+def _hold(race: Race, heat: Heat, work: Callable[[Tensor], object], everyone: bool) -> bool:
+    """Whether the heat fooled any image."""
+    ledger = race.ledger
+    rows, radius = race.unbroken(ledger.rows), race.radius(ledger.rows)
+    margin, clean = race.margin(rows), ledger.problem.clean_margin[rows]
+    near = margin <= heat.near * clean * (1 if ledger.constraints.norm in DENSE else SPARSE_NEAR)
+    slope = (clean - margin) / radius[rows]
+    stalled = slope <= STALLED * slope.median()
+
+    def gap(some: Tensor) -> Tensor:
+        return race.margin(some) * (race.radius(some) == radius[some])
+
+    audited(rows, gap, work, near | stalled | everyone, heat.sample)
+    return bool((race.radius(ledger.rows) < radius).any())

@@ -54,8 +54,9 @@ FINDINGS = {
         "The images of its batch got those searches, and a gradient-free search if it won again.",
     ),
     "masked": (
-        "At the budget, random search came as near to fooling the model as the gradient did.",
-        "Every image that was left got the minimum-norm search and 5,000 queries of random search.",
+        "Within the budget, the gradient misses jumps in the scores, or random search does as well as it.",
+        "The images that were left got the minimum-norm search, and those in reach 5,000 queries of random "
+        "search.",
     ),
     "outdone": (
         "A gradient-free spot check beat the chosen method.",

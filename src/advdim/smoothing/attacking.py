@@ -12,15 +12,15 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.judge import Judge, Landing
 from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.queue import Engine, batch_sizes
-from advdim.attacks.goal import Problem
+from advdim.attacks.goal import Goal, Problem
 from advdim.smoothing.settings import Smoothing
 from advdim.smoothing.votes import Voting
 
 GRADIENT_DRAWS = 8  # in a step; momentum averages further
 SEARCH = Effort(50, rivals=1, decay=0.15)
-AIM = 0.3  # of the mean scores' gap past a tie, so that an image on which the vote is tied still moves
+AIM = 0.7  # how far past a tie the mean scores must go, in deviations of one draw; a vote needs a clear lead
 SHARE_OF_DRAWS, LEAST_DRAWS = 0.1, 400  # for one vote along the ray: all of them cost about one certificate
-ALONG_THE_RAY = Landing(Judge(0, 0, False), first=1.1, tolerance=0.04, passes=8, nudge=0.05)
+ALONG_THE_RAY = Landing(Judge(0, 0, False), first=0.9, tolerance=0.04, passes=8, nudge=0.05)
 
 
 def least_change(voting: Voting, images: Tensor, labels: Tensor, smoothing: Smoothing) -> Tensor:
@@ -36,7 +36,11 @@ def least_change(voting: Voting, images: Tensor, labels: Tensor, smoothing: Smoo
         return base(voting.noisy(x.repeat(GRADIENT_DRAWS, 1, 1, 1))).view(GRADIENT_DRAWS, len(x), -1).mean(0)
 
     ones, rule = images.new_ones(count), Search(random=True)
-    aims = Problem(labels, ones, images, engine.map(expected, images), AIM * ones)
+    goal = Goal(labels, ones)
+    looks = torch.stack([engine.map(expected, images) for _ in range(GRADIENT_DRAWS)])
+    deviation = torch.stack([goal.margin(look) for look in looks]).std(0) * math.sqrt(GRADIENT_DRAWS)
+    behind = (-goal.margin(looks.mean(0))).clamp_min(0)  # the mean scores may be wrong where the vote is not
+    aims = Problem(labels, ones, images, looks.mean(0), AIM * deviation + behind)
     efforts = Efforts(*images.new_tensor([SEARCH]).expand(count, -1).T)
     rays = engine.run(
         rule,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.ascent import ALL_RIVALS, Ascending, Ascent, unbroken
+from advdim.attacks.algorithms.square import Square
 from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.geometry import Iterate
 from advdim.attacks.engine.lanes import Network
@@ -108,3 +109,14 @@ class Race:
         self.margins[queue[now < radius]] = self.clean[queue[now < radius]]
         margin = found.margin.where(unbroken(self.budgets, found.distance) >= now, 0.0)
         self.margins.view(-1).scatter_reduce_(0, queue * order.shape[1] + column, margin, "amin")
+
+    def query(self, rows: Tensor, queries: int) -> Tensor:
+        """Random search in place of ascents, at each budget in turn. Returns the margins at the first."""
+        radius = self.radius(rows)
+        margins = Square(queries).search(self.ledger, rows, radius)
+        now = self.radius(rows)
+        self.margins[rows[now < radius]] = self.clean[rows[now < radius]]
+        self.margins[rows, 0] = self.margins[rows, 0].fmin(margins.where(now == radius, torch.inf))
+        if len(again := rows[(now < radius) & (now > 0)]):
+            self.query(again, queries)
+        return margins
