@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from advdim.loading import load_images as load_images
     from advdim.models.loading import load_model as load_model
     from advdim.smoothing.api import certify as certify
+    from advdim.workflows.harden.api import harden as harden
 
 # Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
 _MODULES = {"bounds": "bounds", "subspaces": "attacks.constraints.subspaces"}
@@ -35,6 +36,8 @@ _NAMES = {
     "localize": "analysis.localization",
     "separation": "analysis.separation",
     "measure": "workflows.measure.command",
+    "harden": "workflows.harden.api",
+    "run_harden": "workflows.harden.command",
     "run_study": "workflows.study.command",
     "run_demo": "workflows.study.command",
     "run_subspace": "workflows.subspace.command",

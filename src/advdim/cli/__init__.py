@@ -13,6 +13,7 @@ from advdim.cli import (
     demo,
     errors,
     export,
+    harden,
     localize,
     measure,
     options,
@@ -33,6 +34,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     measure.measure,
+    harden.harden,
     export.export,
     study.study,
     subspace.subspace,

@@ -12,13 +12,14 @@ from advdim import storage
 from advdim.errors import InputError, suggestion
 from advdim.plots import style
 from advdim.progress import bar
-from advdim.report import comparison, formats, localization, robustness, subspace
+from advdim.report import comparison, formats, hardening, localization, robustness, subspace
 from advdim.report.blocks import Plot, Report, Table
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
 
 REPORTS = {
     "measure": robustness.report,
     "study": robustness.report,
+    "harden": hardening.report,
     "subspace": subspace.report,
     "localize": localization.report,
     "comparison": comparison.report,

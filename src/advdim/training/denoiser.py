@@ -11,7 +11,7 @@ from torch import Tensor
 from advdim import devices
 from advdim.models.denoiser import DnCNN
 from advdim.training.examples import Examples
-from advdim.training.loop import Schedule, optimize
+from advdim.training.loop import Schedule, Stage, optimize
 
 PATCH, BATCH = 40, 16
 SCORED = 32  # images
@@ -30,7 +30,7 @@ def train_denoiser(train: Examples, plan: DenoiserPlan, seed: int, progress_file
     with devices.seeded(seed, device):
         model = DnCNN.untrained(plan.depth, plan.width).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def loss(rows: np.ndarray) -> Tensor:
+    def loss(rows: np.ndarray, _stage: Stage) -> Tensor:
         images, _ = train.batch(rows % len(train))
         side = min(PATCH, images.shape[-1])
         top, left = torch.randint(images.shape[-1] - side + 1, (2,)).tolist()

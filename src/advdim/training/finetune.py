@@ -13,7 +13,7 @@ from advdim.models.backbones import Probe, head_of
 from advdim.models.contract import Classifier
 from advdim.training.adversarial import Recipe
 from advdim.training.examples import Examples, laid_out, mirrored, shifted
-from advdim.training.loop import Schedule, optimize
+from advdim.training.loop import Schedule, Stage, optimize
 from advdim.training.normalization import MOMENTUM, momentum, norms_of, refresh_statistics
 
 BATCH = 32
@@ -81,7 +81,7 @@ def finetune(
 
     schedule, norms = Schedule(len(train), batch, epochs, seed), norms_of(trained)
 
-    def loss(rows: np.ndarray) -> Tensor:
+    def loss(rows: np.ndarray, _stage: Stage) -> Tensor:
         images, labels = fetch(rows)
         images = shifted(mirrored(images)) if images.ndim == 4 else images
         if recipe:

@@ -20,6 +20,7 @@ from advdim.progress import bar
 SAVE_EVERY = 20.0  # seconds
 WARM_UP = 0.3  # of the steps
 SETTLED = 0.75  # of the steps. An earlier epoch that scores best has only been lucky on few photos
+WEIGHT_DECAY, LARGEST_GRADIENT = 0.01, 1.0  # AdamW's default; the usual clip on the norm
 
 
 @dataclass(frozen=True)
@@ -39,53 +40,80 @@ class Schedule:
         return order[place * self.batch : (place + 1) * self.batch]
 
 
+@dataclass(frozen=True)
+class Stage:
+    done: float  # the share of all steps
+    setbacks: int  # epochs that were taken back so far
+
+
+def rate_share(done: float) -> float:
+    if done < WARM_UP:
+        return done / WARM_UP
+    return (1 + math.cos(math.pi * (done - WARM_UP) / (1 - WARM_UP))) / 2
+
+
 def optimize(
     model: nn.Module,
     groups: list[dict[str, Any]],
     schedule: Schedule,
-    loss: Callable[[np.ndarray], Tensor],
+    loss: Callable[[np.ndarray, Stage], Tensor],
     score: Callable[[], tuple[float, ...]],
-    progress_file: Path,
+    progress_file: Path | None,
+    sound: Callable[[Stage], bool] | None = None,
 ) -> dict[str, Any]:
-    """AdamW under a cosine schedule. `model` ends as it was after the epoch with the best `score`."""
-    device = next(model.parameters()).device
-    optimizer = torch.optim.AdamW(groups, weight_decay=0.01, fused=True)
-    peaks = [group["lr"] for group in groups]
+    """AdamW under a cosine schedule. `model` ends as it was after the epoch with the best `score`.
+
+    An epoch after which the model is not `sound` is taken back, and run again with one more setback.
+    """
+    parameters = [p for group in groups for p in group["params"]]
+    device, peaks = parameters[0].device, [group["lr"] for group in groups]
+    optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
     total = schedule.per_epoch * schedule.epochs
-    saved: dict[str, Any] = {"step": 0, "best": None, "score": (), "epoch": 0}
-    if zipfile.is_zipfile(progress_file):  # one that was cut short is not, and training starts over
-        saved = torch.load(progress_file, map_location=device, weights_only=True)
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
+
+    def state(step: int) -> dict[str, Any]:
+        return {"step": step, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    def restore(earlier: dict[str, Any]) -> int:
+        model.load_state_dict(earlier["model"])
+        optimizer.load_state_dict(copy.deepcopy(earlier["optimizer"]))  # it would go on in those tensors
+        return earlier["step"]
+
+    step = 0
+    kept: dict[str, Any] = {"best": None, "score": (), "epoch": 0, "setbacks": []}
+    if progress_file and zipfile.is_zipfile(progress_file):  # one that was cut short is not, and starts over
+        kept |= torch.load(progress_file, map_location=device, weights_only=True)
+        step = restore(kept)
 
     last_save = time.monotonic()
-    with bar("Training", total - saved["step"]) as advance, devices.repeatable():
-        for step in range(saved["step"], total):
-            done = (step + 0.5) / total
-            share = (
-                done / WARM_UP
-                if done < WARM_UP
-                else (1 + math.cos(math.pi * (done - WARM_UP) / (1 - WARM_UP))) / 2
-            )
+    with bar("Training", total - step) as advance, devices.repeatable():
+        while step < total:
+            if sound and step % schedule.per_epoch == 0:
+                kept["sound"] = copy.deepcopy(state(step))
+            stage = Stage((step + 0.5) / total, len(kept["setbacks"]))
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = peak * share
+                group["lr"] = peak * rate_share(stage.done)
             with devices.seeded(schedule.seed * 1_000_003 + step, device), torch.enable_grad():
                 optimizer.zero_grad()
-                loss(schedule.rows(step)).backward()
-                nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], 1.0)
+                loss(schedule.rows(step), stage).backward(inputs=parameters)
+                nn.utils.clip_grad_norm_(parameters, LARGEST_GRADIENT)
                 optimizer.step()
-                if (step + 1) % schedule.per_epoch == 0 and (done > SETTLED or step + 1 == total):
+                step += 1
+                advance(1)
+                epoch, place = divmod(step, schedule.per_epoch)
+                if place == 0:
                     model.eval()
-                    if (result := score()) > tuple(saved["score"]):
-                        epoch = (step + 1) // schedule.per_epoch
-                        saved |= {"score": result, "epoch": epoch, "best": copy.deepcopy(model.state_dict())}
-            advance(1)
-            if time.monotonic() - last_save > SAVE_EVERY:
-                saved |= {"step": step + 1, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                    if sound and not sound(stage):
+                        kept["setbacks"].append(epoch)
+                        step = restore(kept["sound"])
+                        advance(-schedule.per_epoch)
+                    elif (stage.done > SETTLED or step == total) and (found := score()) > kept["score"]:
+                        kept |= {"score": found, "epoch": epoch, "best": copy.deepcopy(model.state_dict())}
+            if progress_file and time.monotonic() - last_save > SAVE_EVERY:
                 content = io.BytesIO()  # so that a full disk is an OSError, as everywhere else
-                torch.save(saved, content)
+                torch.save(kept | state(step), content)
                 storage.write_bytes(progress_file, content.getbuffer())
                 last_save = time.monotonic()
-    model.load_state_dict(saved["best"])
-    model.eval()
-    return {"epochs": schedule.epochs, "best_epoch": saved["epoch"], "validation_score": saved["score"][0]}
+    model.load_state_dict(kept["best"])
+    model.eval().zero_grad()
+    notes = {"epochs": schedule.epochs, "best_epoch": kept["epoch"], "validation_score": kept["score"][0]}
+    return notes | ({"repeated_epochs": kept["setbacks"]} if sound else {})

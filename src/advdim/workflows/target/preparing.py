@@ -47,6 +47,12 @@ class Candidate:
         file = str(settings.weights) if needs_code(settings.weights) else settings.model
         return Path(file).expanduser() if self.model is None and file.endswith(SUFFIX) else None
 
+    @property
+    def trained_file(self) -> Path | None:
+        """A file beside which a study or `harden` may have recorded the photos that it was trained on."""
+        file = self.settings.weights or self.settings.model
+        return Path(file).expanduser() if self.model is None and file.endswith((SUFFIX, ".pt2")) else None
+
 
 @contextmanager
 def prepared(
@@ -74,7 +80,7 @@ def prepared_together(
     with listed(
         images, labels, label_column=settings.label_column, limit=limit, seed=settings.seed
     ) as everything:
-        splits = [split_for(candidate.settings, everything, candidate.checkpoint) for candidate in candidates]
+        splits = [split_for(one.settings, everything, one.trained_file) for one in candidates]
         shared = set.intersection(*({photo.name for photo in inside(*pair)} for pair in splits))
         if several and not shared:
             raise InputError("No photo is a test photo of every model. Give others, or pass --split all.")

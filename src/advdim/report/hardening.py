@@ -1,0 +1,144 @@
+"""The page of `advdim harden`: clean and robust accuracy, before and after."""
+
+import math
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from advdim.analysis.chance import near_chance
+from advdim.bounds.budget import Share, robust_share, within
+from advdim.plots.accuracy import Curve, accuracy_figure
+from advdim.report import account
+from advdim.report.blocks import Note, Plot, Report, Section, Table
+from advdim.report.checks import checks
+from advdim.report.formats import interval, text
+from advdim.runs.run import Run
+from advdim.settings.typed import show_budget
+
+TITLE = "Hardening"
+STAGES = ("original", "hardened")
+SMALLER = "Try a smaller --eps, more photos or more --epochs."
+
+
+def paired_gain(before: np.ndarray, after: np.ndarray) -> Share:
+    """The change in a share of the same images, with Agresti and Min's 95% interval."""
+    won, lost, count = int((after & ~before).sum()), int((before & ~after).sum()), len(before)
+    middle, total = (won - lost) / (count + 2), count + 2  # half an image is added to each of four cells
+    reach = float(ndtri(0.975)) * math.sqrt((won + lost + 1) / total - middle**2) / math.sqrt(total)
+    return Share((won - lost) / count, max(-1, middle - reach), min(1, middle + reach))
+
+
+def report(run: Run) -> Report:
+    settings, rows = run.summary["settings"], run.tables.get("samples")
+    others = [_training(run), account.data(run)]
+    if rows is None or set(rows["regime"]) != set(STAGES):
+        answer = "The model was trained, but the attacks failed, so nothing is known of its robustness."
+        return Report(TITLE, answer, [*account.failures(run), *others])
+    eps, budget = settings["eps"], show_budget(settings["eps"], settings["norm"])
+    distances = rows.pivot(index="file", columns="regime", values="distance")
+    table = pd.DataFrame(
+        {"model": stage, "images": len(distances)}
+        | _columns("accuracy", robust_share(distances[stage], 0))
+        | _columns("robust_accuracy", robust_share(distances[stage], eps))
+        for stage in STAGES
+    )
+    clean, robust = (paired_gain(*(~within(distances[s].to_numpy(), at) for s in STAGES)) for at in (0, eps))
+    last = rows[rows["regime"] == STAGES[1]]
+    guessing = near_chance(list(last["label"]), list(last["prediction"]), len(run.summary["data"]["classes"]))
+    helped = robust.low > 0 and not guessing
+
+    def moved(column: str, gain: Share) -> str:
+        points = (
+            f"{100 * gain.value:+.1f} points, 95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
+        )
+        return f"from {table[column][0]:.1%} to {table[column][1]:.1%} ({points})"
+
+    answer = (
+        f"{_verdict(robust, guessing)} On {len(distances):,} held-out photos, robust accuracy at {budget} "
+        f"went {moved('robust_accuracy', robust)}."
+    )
+    columns = {
+        "Model": text("model"),
+        "Clean accuracy": interval("accuracy", ".1%"),
+        f"Robust accuracy at {budget}": interval("robust_accuracy", ".1%"),
+    }
+    caption = "Shares of all held-out photos, under the default attack, with exact 95% intervals."
+    shown = Table("hardening", caption, table, columns)
+    curves = [Curve(distances[stage].to_numpy(), stage) for stage in STAGES]
+    figure = Plot(
+        "accuracy",
+        "Accuracy at every budget, with 95% bands. The dotted line is the budget of training.",
+        partial(accuracy_figure, curves, settings["norm"], budgets=[eps]),
+    )
+    results = {"results": table.to_dict("records"), "helped": helped}
+    return Report(
+        TITLE,
+        answer,
+        [Section("Before and after", [shown, figure]), others[0], checks(run), others[1]],
+        results | {"gain": _columns("accuracy", clean) | _columns("robust_accuracy", robust)},
+        shown,
+        [f"Clean accuracy went {moved('accuracy', clean)}."],
+        [_next(run, helped)],
+    )
+
+
+def _columns(name: str, share: Share) -> dict[str, float]:
+    return {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
+
+
+def _verdict(gain: Share, guessing: bool) -> str:
+    if guessing:
+        return "Hardening did not help: the new model is near chance, and a guess is hard to change."
+    if gain.high < 0:
+        return "Hardening did not help: the new model is less robust."
+    return "Hardening helped." if gain.low > 0 else "Hardening did not help by more than these photos' noise."
+
+
+def _next(run: Run, helped: bool) -> Note:
+    summary, settings = run.summary, run.summary["settings"]
+    file = str(Path(summary["folder"], summary["hardened"]))
+    if not helped:
+        return Note("What now?", f"Keep the original. {SMALLER} The new model is {file}.")
+    model = [file] if summary["stands_alone"] else [settings["model"], "--weights", file]
+    own = ["--transform", settings["transform"]] if settings["transform"] else []
+    budget = ["--eps", show_budget(settings["eps"]), "--norm", settings["norm"]]
+    commands = (
+        ["measure", *model, settings["images"], *own, *budget],
+        ["export", *model, "--out", "hardened.pt2"],
+    )
+    words = f"The hardened model is {file}. Measure it on its held-out photos, or export it:"
+    return Note("What now?", words, tuple(shlex.join(["advdim", *command]) for command in commands))
+
+
+def _training(run: Run) -> Section:
+    notes, settings, counts = (run.summary[key] for key in ("training", "settings", "split"))
+    blocks: list[Any] = [
+        f"A copy of {settings['model']} was fine-tuned on {counts['train']:,} photos for {notes['epochs']} "
+        f"epochs, against PGD with {notes['attack_steps']} steps, at a peak rate of "
+        f"{notes['learning_rate']:.2g} with seed {settings['seed']}. Epoch {notes['best_epoch']} was kept, "
+        f"for its robust accuracy on {notes['validated']:,} validation photos. The intervals are those of "
+        "the sample of photos, and do not include training noise."
+    ]
+    if repeated := notes["repeated_epochs"]:
+        blocks.append(
+            f"Catastrophic overfitting set in during epoch {', then '.join(map(str, repeated))}: the model "
+            "learned to defeat the short attack alone. That epoch was run again with a longer attack."
+        )
+    else:
+        blocks.append("A longer attack after each epoch found no catastrophic overfitting.")
+    held = f"{counts['test']:,} photos were held out, and neither trained on nor used to choose the epoch."
+    if counts.get("copy"):
+        held += (
+            f" {counts['copy']:,} more were left out, as resized or recompressed copies of photos that were."
+        )
+    if not run.summary["split_given"]:
+        held += (
+            " They were drawn from the photos given. If the original model was trained on those, both rows "
+            "flatter it: give a test folder of photos that it has never seen."
+        )
+    return Section("Training", [*blocks, held])

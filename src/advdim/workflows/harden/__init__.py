@@ -1,0 +1,1 @@
+"""`advdim harden` and `advdim.harden`."""

@@ -1,0 +1,91 @@
+"""`advdim.harden`."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from advdim import devices
+from advdim.attacks.inputs import checked_classes, model_inputs
+from advdim.data.images import Images
+from advdim.errors import InputError
+from advdim.models.contract import device_of
+from advdim.settings.common import validated
+from advdim.training.ball import Ball
+from advdim.training.examples import Examples
+from advdim.training.hardening import SCORED, Hardening, train_robustly
+from advdim.training.trainable import check_trainable, trainable_copy
+from advdim.workflows.harden.settings import Training
+
+HELD_OUT = 0.1  # of the images, to choose the epoch on
+FEWEST = 3  # one to choose by, and the two that batch normalization needs
+
+logger = logging.getLogger(__name__)
+
+
+def harden(
+    model: nn.Module,
+    images: Any,
+    labels: Any = None,
+    *,
+    eps: float | str,
+    norm: str | None = None,
+    epochs: int | None = None,
+    learning_rate: float | None = None,
+    mirror: bool = False,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> nn.Module:
+    """A copy of `model`, in eval mode, that is fine-tuned to withstand changes of size `eps`.
+
+    Args:
+        model: A module from pixels in [0,1] to logits. It stays as it is. Frozen parameters are trained too.
+        images, labels: As for `attack`. A tenth, up to 256, are held out to choose the epoch. Judge the
+            result on other images, with `robust_accuracy`. The validation and test splits of a
+            `load_images` result are left alone.
+        eps: The budget in `norm`, which is "l2" (the default) or "linf".
+        epochs: 10, or up to 40 on few images.
+        learning_rate: AdamW's peak. By default it follows from the model's layers.
+        mirror: Also train on mirror images. Leave it off where that changes the class, as with digits.
+        device: Where to train. By default, where the model is.
+    """
+    given = {"eps": eps, "norm": norm, "epochs": epochs, "learning_rate": learning_rate}
+    plan = plan_of(validated(Training, given | {"mirror": mirror, "seed": seed}))
+    check_trainable(model)
+    pixels, labels = model_inputs(model, images, labels)
+    if labels is None:
+        raise InputError("Hardening needs the class of each image. Pass labels.")
+    labels = checked_classes("labels", labels, len(pixels), None)
+    where = devices.resolve(device or device_of(model))
+
+    def examples(rows: np.ndarray) -> Examples:
+        def read(at: np.ndarray) -> np.ndarray:
+            part = pixels[rows[at]].detach().cpu()
+            return (part if part.dtype == torch.uint8 else part.float()).numpy()
+
+        return Examples(read, labels.numpy()[rows], where)
+
+    splits: list[str | None] = images.splits if isinstance(images, Images) else [None] * len(pixels)
+    train, validation = map(examples, _parts(splits, seed))
+    with trainable_copy(model, train) as copy:
+        checked_classes("labels", labels, len(pixels), copy.classes)
+        logger.info("Hardened: %s", train_robustly(copy, train, validation, plan))
+    return copy.module
+
+
+def plan_of(settings: Training) -> Hardening:
+    ball = Ball(settings.norm, settings.eps)
+    return Hardening(ball, settings.epochs, settings.learning_rate, settings.mirror, settings.seed)
+
+
+def _parts(splits: list[str | None], seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows for training and for validation."""
+    held = ("validation", "test") if len(set(splits)) > 1 else ()
+    order = np.random.default_rng(seed).permutation(len(splits))
+    rows = order[[splits[row] not in held for row in order]]
+    if len(rows) < FEWEST:
+        raise InputError(f"Hardening needs at least {FEWEST} training images, got {len(rows)}.")
+    count = min(SCORED, max(1, round(HELD_OUT * len(rows))))
+    return rows[count:], rows[:count]

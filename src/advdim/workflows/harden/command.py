@@ -1,0 +1,39 @@
+"""`advdim.run_harden`."""
+
+from pathlib import Path
+from typing import Any
+
+from advdim.errors import InputError
+from advdim.jobs.job import forget_results
+from advdim.report.build import write_report
+from advdim.runs.folder import claimed
+from advdim.runs.run import Run
+from advdim.settings.common import validated
+from advdim.settings.typed import show_budget
+from advdim.workflows.arguments import named
+from advdim.workflows.harden.settings import HardenSettings
+from advdim.workflows.place import photo_paths, run_folder
+
+
+def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> Run:
+    """Harden `model`, a name or an object, write it to a run folder, and attack it on held-out photos."""
+    model, transform, options = named(model, images, options)
+    settings = validated(HardenSettings, options)
+    sources = settings.model, settings.weights or ""
+    budget = f"{settings.norm}-{show_budget(settings.eps).replace('/', '-')}"
+    folder = run_folder("harden", settings.out, *sources, settings.images, budget)
+
+    from advdim.training.trainable import check_trainable
+    from advdim.workflows.harden.work import harden_into
+    from advdim.workflows.target.preparing import prepared
+
+    everything = settings.model_copy(update={"split": "all", "limit": None})
+    with prepared(everything, model, images, labels, transform, spare=0) as target:
+        check_trainable(target.model)
+        if not target.outputs:
+            raise InputError("Hardening needs the class of each photo: a folder for each, or a label file.")
+        inputs = [*photo_paths(target.collection), *(Path(name).expanduser() for name in sources if name)]
+        with claimed(folder, "harden", inputs) as claim:
+            if not target.source:
+                forget_results(claim.work)
+            return claim.publish(write_report(harden_into(claim, settings, target)))

@@ -1,0 +1,79 @@
+"""The photos of a hardening run: decoded once, and split so that no test photo is a copy of another's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advdim import storage
+from advdim.data.collection import Photo, sample
+from advdim.data.pixels import as_levels, as_unit
+from advdim.data.split import assign_splits
+from advdim.errors import InputError
+from advdim.progress import bar
+from advdim.training.examples import Examples
+from advdim.workflows.target.target import Target
+
+CHUNK = 256  # photos in memory at once
+THUMBNAIL = 16  # px
+# Of a thumbnail's own contrast. Resizing a photo or saving it again moves it by about 0.01.
+SAME_PHOTO = 0.03
+COPY = "copy"  # the split of a test photo that looks the same as one that training saw
+
+
+@dataclass(frozen=True)
+class Split:
+    photos: list[Photo]  # the readable ones, each with its split
+    skipped: dict[str, str]
+    pixels: np.ndarray  # on disk, a row for each photo
+
+    def part(self, name: str, limit: int | None, seed: int) -> list[Photo]:
+        return sample([photo for photo in self.photos if photo.split == name], limit, seed)
+
+    def examples(self, photos: Sequence[Photo], target: Target) -> Examples:
+        places = {photo.name: row for row, photo in enumerate(self.photos)}
+        rows = np.array([places[photo.name] for photo in photos])
+        labels = np.array([target.outputs[photo.label or ""] for photo in photos])
+        return Examples(lambda at: np.array(self.pixels[rows[at]]), labels, target.device)
+
+
+def split_photos(target: Target, file: Path) -> Split:
+    """`file` takes the pixels. A split that the source or the model's own training gave is kept."""
+    (resolution,), skipped = target.resolutions, dict[str, str]()
+    like = target.read([target.readable(resolution)], resolution)[0]
+    converted = as_levels if like.dtype == np.uint8 else as_unit
+    identities, thumbnails = list[str](), list[Tensor]()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("wb") as out, bar("Decoding", len(target.photos)) as advance:
+        for start in range(0, len(target.photos), CHUNK):
+            pixels, reasons = target.read(target.photos[start : start + CHUNK], resolution)
+            pixels, skipped = converted(pixels), skipped | reasons
+            out.write(pixels.tobytes())
+            identities += [storage.digest_of_bytes(image.tobytes()) for image in pixels]
+            thumbnails.append(
+                torch.nn.functional.adaptive_avg_pool2d(torch.tensor(pixels).float(), THUMBNAIL)
+            )
+            advance(len(pixels) + len(reasons))
+    photos = [photo for photo in target.photos if photo.name not in skipped]
+    photos = [replace(p, split="test") if p.split == COPY else p for p in photos]  # from an earlier hardening
+    splits = np.array(assign_splits(photos, identities, target.settings.seed), object)
+    small, tested = torch.cat(thumbnails), np.flatnonzero(splits == "test")
+    splits[tested[copies(small[tested], small[splits != "test"]).numpy()]] = COPY
+    if missing := [name for name in ("validation", "test") if name not in splits]:
+        raise InputError(f"Every {missing[0]} photo is a copy of one that training sees. Give other photos.")
+    return Split(
+        [replace(photo, split=split) for photo, split in zip(photos, splits, strict=True)],
+        skipped,
+        np.memmap(file, like.dtype, "r").reshape(-1, *like.shape[1:]),
+    )
+
+
+def copies(thumbnails: Tensor, others: Tensor) -> Tensor:
+    """(N,) whether each is among the `others`, up to resizing and compression."""
+    contrast = (thumbnails - thumbnails.mean((2, 3), keepdim=True)).flatten(1).norm(dim=1)
+    others = others.flatten(1).double()  # cdist subtracts large squares
+    nearest = [torch.cdist(part.double(), others).amin(1) for part in thumbnails.flatten(1).split(CHUNK)]
+    return torch.cat(nearest) <= SAME_PHOTO * contrast

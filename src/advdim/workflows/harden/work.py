@@ -1,0 +1,115 @@
+"""`advdim harden`: train a copy of the model, attack both on held-out photos, and write the run."""
+
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from safetensors.torch import load_file
+
+from advdim import devices, storage
+from advdim.errors import InputError
+from advdim.jobs import attacking, results
+from advdim.jobs.execution import execute
+from advdim.jobs.job import PROGRESS, Job, job_folder
+from advdim.models.checkpoint import write_tensors
+from advdim.models.contract import Classifier, resolution_of
+from advdim.models.recipes import CropRecipe
+from advdim.runs.checkpoints import NETWORKS
+from advdim.runs.folder import Claim
+from advdim.runs.run import Run, replace_outputs, write_run
+from advdim.training.hardening import ATTACK_STEPS, SCORED, default_epochs, train_robustly
+from advdim.training.trainable import copy_of, trainable_copy
+from advdim.workflows.export import export
+from advdim.workflows.harden.api import plan_of
+from advdim.workflows.harden.photos import Split, split_photos
+from advdim.workflows.harden.settings import HardenSettings
+from advdim.workflows.target.target import Target
+
+STATE, HARDENED = "state.safetensors", "hardened"
+TESTED = 500  # photos, unless a limit is given: an interval of at most 4.5 points either way
+
+
+def harden_into(claim: Claim, settings: HardenSettings, target: Target) -> Run:
+    split = split_photos(target, claim.scratch / "pixels")
+    tested = split.part("test", settings.limit or TESTED, settings.seed)
+    before = target.subject(target.resolutions[0])
+    training = training_job(claim.work, settings, target, split, before.key)
+
+    def hardened() -> Classifier:
+        model = copy_of(target.model)
+        model.load_state_dict(load_file(training.folder / STATE))
+        assert isinstance(model, Classifier)
+        return model
+
+    after = replace(before, regime=HARDENED, key=training.key, load=hardened, needs=(training,))
+    subjects, bench = (replace(before, regime="original"), after), attacking.Workbench()
+    recipe = attacking.recipe_of(settings, budgets=(settings.eps,))
+    attacks = [attacking.attack_jobs(bench, claim.work, subject, tested, recipe) for subject in subjects]
+    if failure := execute([training], strict=True):
+        raise RuntimeError(f"Training failed: {failure[training.name]}")
+
+    name = training.notes["file"]
+    file = results.publish(training.folder / name, claim.draft / NETWORKS / name)
+    replace_outputs(claim.draft, NETWORKS, [file])
+    failures = execute([job for jobs in attacks for job in jobs])
+    summary = {
+        "settings": settings.model_dump(),
+        "device": devices.describe(target.device),
+        "data": replace(target, photos=split.photos, split=None).describe(split.skipped),
+        "split": Counter(photo.split for photo in split.photos),
+        "split_given": any(photo.split for photo in target.photos),
+        "training": training.notes,
+        "hardened": f"{NETWORKS}/{name}",
+        "folder": str(claim.folder),
+        "stands_alone": file.suffix == ".pt2" or bool(target.model.architecture),
+        "networks": list(map(attacking.diagnostics, subjects, attacks)),
+        "failures": failures,
+    }
+    photos = ({"file": p.name, "label": p.label, "split": p.split, "digest": p.digest} for p in split.photos)
+    tables = {"samples": results.stacked(list(map(results.gather, attacks))), "split": pd.DataFrame(photos)}
+    return write_run(claim.draft, "harden", summary, tables)
+
+
+def training_job(work: Path, settings: HardenSettings, target: Target, split: Split, model_key: str) -> Job:
+    parts = split.part("train", None, settings.seed), split.part("validation", SCORED, settings.seed)
+    plan = replace(plan_of(settings), epochs=settings.epochs or default_epochs(len(parts[0])))
+
+    def train(folder: Path) -> dict[str, Any]:
+        model = _described(target)
+        name = HARDENED + _format_for(model)
+        train, validation = (split.examples(photos, target) for photos in parts)
+        with trainable_copy(model, train) as copy:
+            notes = train_robustly(copy, train, validation, plan, folder / PROGRESS)
+        write_tensors(folder / STATE, copy.module.state_dict())
+        export(copy.module, folder / name, overwrite=True)
+        return notes | {"file": name, "validated": len(validation)}
+
+    photos = [[(p.digest, target.outputs[p.label or ""]) for p in part] for part in parts]
+    key = storage.key_of(model_key, photos, target.class_names, repr(plan))
+    cost = len(parts[0]) * (plan.epochs or 0) * (ATTACK_STEPS[0] + 2)
+    subject = (target.name, target.resolutions[0])
+    return Job(f"Harden: {target.name}", job_folder(work, "harden", key), train, (), cost, subject)
+
+
+def _described(target: Target) -> Classifier:
+    """The model with the classes, size and resize that this run uses, which its file is to record."""
+    model = target.model.rebuilt(list(target.model.before))
+    model.classes, model.channels, model.regime = target.class_names, target.channels, HARDENED
+    model.resolution = resolution_of(target.sizes[target.resolutions[0]])
+    if target.fit:
+        model.recipe = CropRecipe() if target.fit == "crop" else None
+    return model
+
+
+def _format_for(model: Classifier) -> str:
+    """Tried on the original, so that no training is lost to a model that no file can hold."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for suffix in (".safetensors", ".pt2"):
+            try:
+                return export(model, Path(scratch, HARDENED + suffix)).path.suffix
+            except InputError as error:
+                reason = error
+    raise InputError(f"The hardened model could not be saved. {reason} advdim.harden returns it as a module.")

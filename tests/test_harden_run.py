@@ -1,0 +1,119 @@
+"""`advdim harden`, as users type it."""
+
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import binomtest
+
+import advdim
+from advdim.report.hardening import paired_gain
+from advdim.training import loop
+
+NET = """
+import torch
+from torch import nn
+
+def build():
+    "Right on every photo, but it also leans on a fine pattern that means nothing."
+    net = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    pattern = torch.arange(192) % 2 - 0.5
+    with torch.no_grad():
+        net[1].weight.copy_(torch.eye(3).flip(0).repeat_interleave(64, 1) / 20)
+        net[1].weight += 0.2 * torch.stack([pattern, -pattern, 0 * pattern])
+        net[1].bias.zero_()
+    net.resolution = 8
+    return net
+"""
+BUDGET = ("--eps", "8/255", "--norm", "linf")
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    path = tmp_path_factory.mktemp("harden") / "leaning.py"
+    path.write_text(NET)
+    return f"{path}:build"
+
+
+def exact(model, data, files):
+    """Robust accuracy of a linear model at 8/255, where the box does not bind."""
+    rows = [data.files.index(file) for file in files]
+    weight, logits, labels = model.network[1].weight, model(data.images[rows]), data.labels[rows]
+    worst = logits + 8 / 255 * (weight[None] - weight[labels][:, None]).abs().sum(2)
+    return float((worst.argmax(1) == labels).float().mean())
+
+
+def test_it_resumes_helps_and_its_file_measures_alike(net, photos, command, tmp_path, monkeypatch):
+    arguments = ("harden", net, photos, *BUDGET, "--epochs", 60, "--out", tmp_path / "run")
+    steps, rows = [], loop.Schedule.rows
+
+    def counted(schedule, step):
+        steps.append(step)
+        if len(steps) == 10:
+            raise KeyboardInterrupt
+        return rows(schedule, step)
+
+    monkeypatch.setattr(loop.Schedule, "rows", counted)
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "SAVE_EVERY", 0)
+        assert command(*arguments)[0] == 130
+    status, summary, _ = command(*arguments, "--json")
+    assert status == 0 and summary["helped"] and steps[:12] == [*range(10), 9, 10]
+
+    run, file = advdim.open_run(tmp_path / "run"), tmp_path / "run" / summary["hardened"]
+    models = advdim.load_model(net), advdim.load_model(net, weights=file)
+    assert models[1].classes == ["blue", "green", "red"] and models[1].resolution == 8
+    tested = set(run.tables["split"].query("split == 'test'")["file"])
+    assert set(run.samples["file"]) == tested and len(tested) == 9
+    data = advdim.load_images(photos, model=models[1])
+    for row, model in zip(summary["results"], models, strict=True):
+        assert row["robust_accuracy"] == pytest.approx(exact(model, data, tested))
+    ends = binomtest(round(9 * row["robust_accuracy"]), 9).proportion_ci()
+    assert (row["robust_accuracy_low"], row["robust_accuracy_high"]) == pytest.approx(tuple(ends))
+
+    measuring, exporting = map(shlex.split, summary["plain_words"]["What now?"].splitlines()[1:])
+    monkeypatch.chdir(tmp_path)
+    assert command(*measuring[1:], "--out", "measured")[0] == 0 and command(*exporting[1:])[0] == 0
+    assert set(advdim.open_run(tmp_path / "measured").samples["file"]) == tested
+
+
+def test_copies_stay_out_of_the_test_and_no_gain_is_called_none(net, photos, tmp_path):
+    root, rng = tmp_path / "photos", np.random.default_rng(0)
+    shutil.copytree(photos, root / "train")
+    for channel, name in enumerate(["red", "green", "blue"]):
+        (root / "test" / name).mkdir(parents=True)
+        scenes = (rng.uniform(40, 120, (3, 4, 4, 3)) + 90 * np.eye(3)[channel]).astype(np.uint8)
+        fresh, same, shrunk = (Image.fromarray(s).resize((96, 96), Image.BICUBIC) for s in scenes)
+        for file, image in {"test/new": fresh, "test/same": same, "train/a": same, "train/b": shrunk}.items():
+            image.save(root / f"{file.replace('/', f'/{name}/')}.png")
+        shrunk.resize((80, 80)).save(root / "test" / name / "shrunk.jpg", quality=95)
+    run = advdim.run_harden(net, root, eps=0.01, epochs=1, out=tmp_path / "run")
+    assert set(run.samples["file"]) == {f"test/{name}/new.png" for name in ("red", "green", "blue")}
+    assert not run.summary["helped"] and run.summary["answer"].startswith("Hardening did not help")
+    assert "3 more were left out" in run.report.read_text()
+
+
+def test_a_graph_is_hardened_into_a_graph(net, photos, tmp_path):
+    graph = advdim.export(net, tmp_path / "net.pt2").path
+    run = advdim.run_harden(graph, photos, eps=0.1, epochs=3, limit=3, out=tmp_path / "run")
+    hardened, images = advdim.load_model(run.folder / run.summary["hardened"]), torch.rand(2, 3, 8, 8)
+    assert run.ok and hardened.classes == ["blue", "green", "red"]
+    assert not torch.allclose(hardened(images), advdim.load_model(graph)(images))
+
+
+def test_bad_input_leaves_no_folder(net, color_model, photos, command, tmp_path):
+    for model, images, message in (
+        (color_model, photos, "cannot be trained"),
+        (net, photos / "red", "class of"),
+    ):
+        status, _, error = command("harden", model, images, *BUDGET, "--out", tmp_path / "run")
+        assert status == 2 and message in error and not (tmp_path / "run").exists()
+
+
+def test_the_interval_of_a_gain_covers_the_truth():
+    draws = np.random.default_rng(0).choice(4, (2000, 60), p=[0.4, 0.15, 0.05, 0.4])  # none, won, lost, both
+    gains = [paired_gain(cells >= 2, cells % 2 == 1) for cells in draws]
+    assert 0.93 < np.mean([gain.low <= 0.1 <= gain.high for gain in gains]) < 0.98
