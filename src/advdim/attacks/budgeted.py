@@ -13,7 +13,7 @@ from torch import Tensor
 
 from advdim.attacks import auto
 from advdim.attacks.algorithms.ascent import unbroken
-from advdim.attacks.algorithms.race import RIVALS, Race, Run
+from advdim.attacks.algorithms.race import RIVALS, Attempt, Race
 from advdim.attacks.algorithms.square import Square
 from advdim.attacks.diagnostics import masking
 from advdim.attacks.engine.ledger import Ledger
@@ -21,25 +21,35 @@ from advdim.attacks.findings import SAMPLE
 
 
 class Heat(NamedTuple):
-    runs: list[Run]
+    attempts: list[Attempt]
     near: float  # an image with no more than this share of its clean margin left always takes part
     sample: int  # further images, on which the audit sees what the heat can gain
     exact: bool = False  # in float32, so that the audit also sees what half precision has cost
 
 
-FIRST = [Run(0, 10)]  # enough for most of the images that can be fooled at all
-EVERY_RIVAL = [Run(0, 30, blur=1), *(Run(rank, 8, blur=0.5) for rank in range(1, RIVALS + 1))]
-RESTARTS = [Run(0, 30), Run(1, 30, 1), Run(2, 30, 0.5), Run(0, 30, 1.5, True), Run(1, 30, 0.2, True)]
-LONG = [Run(0, 100, 1, True), Run(1, 100, 0.5), Run(0, 100, 0.1), Run(2, 100, 0.2, True)]
+FIRST = [Attempt(0, 10)]  # enough for most of the images that can be fooled at all
+EVERY_RIVAL = [Attempt(0, 30, blur=1), *(Attempt(rank, 8, blur=0.5) for rank in range(1, RIVALS + 1))]
+RESTARTS = [
+    Attempt(0, 30),
+    Attempt(1, 30, blur=1),
+    Attempt(2, 30, blur=0.5),
+    Attempt(0, 30, blur=1.5, elsewhere=True),
+    Attempt(1, 30, blur=0.2, elsewhere=True),
+]
+LONG = [
+    Attempt(0, 100, blur=1, elsewhere=True),
+    Attempt(1, 100, blur=0.5),
+    Attempt(0, 100, blur=0.1),
+    Attempt(2, 100, blur=0.2, elsewhere=True),
+]
+# What is left of a near miss may be a matter of digits or of luck, so it gets many starts.
+MANY = [Attempt(i % 2, 40, blur, elsewhere=True) for i, blur in enumerate((0, 0, 0.1, 0.3, 0.7, 0))]
 HEATS = [
     Heat(EVERY_RIVAL, 0.5, SAMPLE),
     Heat(RESTARTS, 0.1, SAMPLE),
     Heat(LONG, 0.06, SAMPLE // 2, exact=True),
 ]
-# What is left of a near miss may be a matter of digits or of luck: short runs from many starts.
-FINAL = Heat(
-    [Run(rank % 2, 40, blur, True) for rank, blur in enumerate((0, 0, 0.1, 0.3, 0.7, 0))], 0.02, 1, exact=True
-)
+FINAL = Heat(MANY, 0.02, 1, exact=True)
 FINALS = 3  # at most; the next one runs only if the last one fooled an image
 REACH = 1.5  # times the largest gain seen in a heat: an image with a smaller gap takes part
 STALLED = 0.1  # of the typical image's progress. Less may be a flat spot, so that image always takes part
@@ -100,7 +110,9 @@ def audited(
 
 def _heats(race: Race, *, thorough: bool) -> None:
     def hold(heat: Heat) -> bool:
-        return _hold(race, heat, partial(race.run, runs=heat.runs, exact=thorough or heat.exact), thorough)
+        return _hold(
+            race, heat, partial(race.run, attempts=heat.attempts, exact=thorough or heat.exact), thorough
+        )
 
     race.run(race.ledger.rows, FIRST)
     for heat in HEATS:

@@ -21,7 +21,7 @@ COMPARED, MOST_ERROR = 16, 0.015  # images; and the error in their margins, as a
 MAJORITY = 0.5  # of a random model's draws; asking for more would count a lost coin toss as robust
 
 
-class Run(NamedTuple):
+class Attempt(NamedTuple):
     rank: int  # of its rival: 0 is the one that has come nearest so far
     steps: int
     blur: float = 0.0  # as a share of the norm's `balls.BLUR`
@@ -72,18 +72,18 @@ class Race:
         """What the best run has left of each image's margin, at the largest budget that it resists."""
         return self.margins[rows].amin(1).clamp_min(0)
 
-    def run(self, rows: Tensor, runs: Sequence[Run], *, exact: bool = False) -> None:
-        """All `runs` of all `rows` go through the engine as one queue."""
+    def run(self, rows: Tensor, attempts: Sequence[Attempt], *, exact: bool = False) -> None:
+        """All `attempts` of all `rows` go through the engine as one queue."""
         ledger, constraints, device = self.ledger, self.ledger.constraints, rows.device
         if not len(rows):
             return
         network = ledger.ready.copies.exact if exact else self.fast
         rule = Ascent(self.ball, DEPTH[network.precision], ledger.ready.judge.random)
         order = self.margins[rows].argsort(dim=1, stable=True)
-        runs = [run for run in runs if run.rank < order.shape[1]]
-        settings = torch.tensor(runs, dtype=torch.float32, device=device).repeat_interleave(len(rows), 0)
+        attempts = [one for one in attempts if one.rank < order.shape[1]]
+        settings = torch.tensor(attempts, dtype=torch.float32, device=device).repeat_interleave(len(rows), 0)
         _, steps, blur, elsewhere = settings.T
-        queue, column = rows.repeat(len(runs)), order[:, [run.rank for run in runs]].T.flatten()
+        queue, column = rows.repeat(len(attempts)), order[:, [one.rank for one in attempts]].T.flatten()
         radius, other = self.radius(queue), torch.randint_like(queue, len(ledger.rows))
 
         def start(problem: Problem, at: Tensor) -> Ascending:

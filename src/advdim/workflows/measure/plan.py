@@ -17,7 +17,7 @@ from advdim.workflows.target.target import Target
 
 
 @dataclass(frozen=True)
-class NetworkJobs:
+class Measurement:
     """All that is done to one model at one resolution."""
 
     subject: Subject
@@ -42,7 +42,7 @@ def jobs_for(
     targets: list[int],
     oracle: Callable[..., Any] | None,
     method: Method | None,
-) -> NetworkJobs:
+) -> Measurement:
     subject, tuning, budgets = target.subject(resolution, settings.defense), None, tuple(settings.eps or ())
     if settings.step == "tune":
         if not target.spare:
@@ -65,4 +65,4 @@ def jobs_for(
 
     judged = {column: by_default(norm) for column, norm in gate.judged_norms(settings, settings.norm).items()}
     certificates = certify_jobs(*given, settings.smoothing, settings.seed) if settings.smoothing else []
-    return NetworkJobs(subject, tuning, attacks, judged, certificates)
+    return Measurement(subject, tuning, attacks, judged, certificates)

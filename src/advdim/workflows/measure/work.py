@@ -19,7 +19,7 @@ from advdim.runs import gate
 from advdim.runs.run import Run, plain, write_run
 from advdim.settings.common import METHODS
 from advdim.workflows.measure.defense import defended
-from advdim.workflows.measure.plan import NetworkJobs, jobs_for
+from advdim.workflows.measure.plan import Measurement, jobs_for
 from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.target.target import Target
 
@@ -42,7 +42,7 @@ def measure_into(
     if not method and settings.method not in METHODS:
         method = _function(settings.method)
 
-    bench, about, plans = attacking.Workbench(), {}, dict[str, list[NetworkJobs]]()
+    bench, about, plans = attacking.Workbench(), {}, dict[str, list[Measurement]]()
     for bare in models:
         model, notes = defended(work, settings, bare)
         targets = attacking.choose_targets(settings.targets, len(model.class_names), settings.seed)
@@ -93,17 +93,17 @@ def _settings(model: Target) -> MeasureSettings:
     return settings.model_copy(update={"eight_bit": True}) if judged else settings
 
 
-def _skipped(networks: list[NetworkJobs]) -> dict[str, str]:
+def _skipped(networks: list[Measurement]) -> dict[str, str]:
     jobs = (job for network in networks for job in network.attacks if job.done)
     return {name: why for job in jobs for name, why in job.notes["skipped"].items()}
 
 
-def _diagnostics(network: NetworkJobs) -> dict[str, Any]:
+def _diagnostics(network: Measurement) -> dict[str, Any]:
     step = {"pgd_step": network.tuning.notes["step"]} if network.tuning and network.tuning.done else {}
     return attacking.diagnostics(network.subject, network.attacks) | step
 
 
-def _tables(folder: Path, models: list[Target], networks: list[NetworkJobs]) -> dict[str, pd.DataFrame]:
+def _tables(folder: Path, models: list[Target], networks: list[Measurement]) -> dict[str, pd.DataFrame]:
     subjects, attacks = [n.subject for n in networks], [job for n in networks for job in n.attacks]
     digests = {photo.name: photo.digest for model in models for photo in model.photos}
     return {
@@ -116,7 +116,7 @@ def _tables(folder: Path, models: list[Target], networks: list[NetworkJobs]) -> 
     }
 
 
-def _rows(network: NetworkJobs) -> pd.DataFrame:
+def _rows(network: Measurement) -> pd.DataFrame:
     """With what the default attack found, where a gate ran it beside another."""
     rows = results.gather(network.attacks)
     for column, jobs in network.judged.items():
