@@ -1,54 +1,53 @@
-"""The demo's synthetic images: a faint shape among strokes, on a cloudy background."""
+"""The demo's synthetic images: soft dots and stripes, in any colors, turned and gently warped.
 
+All of a pattern's detail is there at the lowest resolution. A higher one adds dimensions and leaves the task
+as it is, so that no gain in accuracy hides what dimension does to robustness.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from advdim import storage
 from advdim.progress import bar
 
 SIDE = 256
-# Corners, and how far every second one is drawn in.
-SHAPES = {"disc": (48, 1.0), "square": (4, 1.0), "star": (10, 0.55), "triangle": (3, 1.0)}
+REPEATS = (5.0, 9.0)  # of the pattern, across the image: a period is at least 7 px of 64
+WARP = 0.015  # deviation of the shift, as a share of the side
+# Positive where there is ink, at the phases u and v.
+PATTERNS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "dots": lambda u, v: np.cos(u) + np.cos(v) - 0.9,
+    "stripes": lambda u, v: np.sin(u),
+}
 
 
-def _clouds(rng: np.random.Generator) -> np.ndarray:
-    """Noise with the 1/f spectrum of natural images, (SIDE, SIDE, 3)."""
+def _clouds(rng: np.random.Generator, count: int, falloff: float) -> np.ndarray:
+    """(count, SIDE, SIDE) of unit variance. At a `falloff` near 1, its spectrum is that of natural images."""
     frequency = np.hypot(np.fft.fftfreq(SIDE)[:, None], np.fft.rfftfreq(SIDE)) + 1 / SIDE
-    noise = np.fft.irfft2(np.fft.rfft2(rng.standard_normal((3, SIDE, SIDE), np.float32)) / frequency**1.2)
-    return (noise / noise.std()).transpose(1, 2, 0)
+    white = np.fft.rfft2(rng.standard_normal((count, SIDE, SIDE), np.float32))
+    noise = np.fft.irfft2(white / (frequency**falloff).astype(np.float32))
+    return noise / noise.std()
 
 
-def render(shape: str, rng: np.random.Generator) -> Image.Image:
-    base = rng.uniform(80, 175, 3)
-    image = Image.fromarray((base + 17 * _clouds(rng)).clip(0, 255).astype(np.uint8))
-    draw = ImageDraw.Draw(image, "RGBA")
-
-    def color(opacity: int) -> tuple[int, ...]:
-        return (*(base + rng.choice([-1, 1], 3) * rng.uniform(40, 80, 3)).astype(int).tolist(), opacity)
-
-    corners, dent = SHAPES[shape]
-    radius = rng.uniform(0.17, 0.32) * SIDE
-    angles = rng.uniform(0, 2 * np.pi) + np.arange(corners) * 2 * np.pi / corners
-    lengths = radius * np.where(np.arange(corners) % 2, dent, 1.0)
-    points = rng.uniform(radius, SIDE - radius, 2) + lengths[:, None] * np.stack(
-        [np.cos(angles), np.sin(angles)], 1
-    )
-    draw.polygon(points.flatten().tolist(), fill=color(int(rng.uniform(120, 240))))
-    for _ in range(6):
-        draw.line(rng.uniform(0, SIDE, 4).tolist(), fill=color(150), width=int(rng.integers(1, 4)))
-    return image
+def render(pattern: str, rng: np.random.Generator) -> Image.Image:
+    center, angle = rng.uniform(0.3, 0.7, (2, 1, 1)), rng.uniform(0, np.pi)
+    y, x = np.indices((SIDE, SIDE)) / SIDE - center + WARP * _clouds(rng, 2, 3.0)
+    phase = 2 * np.pi * rng.uniform(*REPEATS) * (x + 1j * y) * np.exp(1j * angle)
+    ink = np.tanh(PATTERNS[pattern](phase.real, phase.imag))
+    ground, contrast = rng.uniform(90, 165, (3, 1, 1)), rng.choice([-1, 1]) * rng.uniform(30, 60, (3, 1, 1))
+    pixels = ground + contrast * ink + 10 * _clouds(rng, 3, 2.0)
+    return Image.fromarray(pixels.transpose(1, 2, 0).clip(0, 255).astype(np.uint8))
 
 
 def render_set(folder: Path, per_class: int, seed: int) -> None:
-    with bar("Rendering synthetic images", per_class * len(SHAPES)) as advance:
-        for label, shape in enumerate(SHAPES):
+    with bar("Rendering synthetic images", per_class * len(PATTERNS)) as advance:
+        for label, pattern in enumerate(PATTERNS):
             for index in range(per_class):
-                path = folder / shape / f"{index:03d}.png"
+                path = folder / pattern / f"{index:03d}.png"
                 if not path.exists():
                     with storage.atomic(path) as scratch:
-                        render(shape, np.random.default_rng([seed, label, index])).save(
-                            scratch, compress_level=1
-                        )
+                        image = render(pattern, np.random.default_rng([seed, label, index]))
+                        image.save(scratch, compress_level=1)
                 advance(1)

@@ -12,6 +12,10 @@ from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.place import photo_paths, run_folder
 from advdim.workflows.study.settings import study_settings, with_names
 
+DEMO_PER_CLASS = 240  # leaves 48 test images, and the interval of an MSE90 needs 36 that are right
+# On such smooth images, the default effort's audit may spend minutes on the last 5% of the distances.
+DEMO: dict[str, Any] = {"resolutions": [64, 128, 256], "epochs": 3, "effort": "quick", "synthetic": True}
+
 
 def run_study(source: Any, **options: Any) -> Run:
     """Train and attack networks at each resolution. `source` is the images, or a TOML file of settings.
@@ -58,13 +62,13 @@ def plan_study(source: Any, **options: Any) -> pd.DataFrame:
 
 
 def run_demo(out: str | None = None, **options: Any) -> Run:
-    """A study of synthetic shapes that the package renders itself."""
+    """A study of synthetic patterns that the package renders itself."""
     from advdim import storage
     from advdim.data import synthetic
 
     folder = run_folder("study", out or "runs/demo")
-    images = storage.cache_folder() / f"synthetic-shapes-{storage.digest_of(Path(synthetic.__file__))[:8]}"
-    synthetic.render_set(images, per_class=140, seed=0)
+    images = storage.cache_folder() / f"synthetic-patterns-{storage.digest_of(Path(synthetic.__file__))[:8]}"
+    synthetic.render_set(images, per_class=DEMO_PER_CLASS, seed=0)
     return run_study(
-        images, **{"out": folder, "resolutions": [64, 128, 256], "epochs": 4, "synthetic": True} | options
+        images, **{"out": folder} | DEMO | options
     )
