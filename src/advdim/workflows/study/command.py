@@ -69,6 +69,4 @@ def run_demo(out: str | None = None, **options: Any) -> Run:
     folder = run_folder("study", out or "runs/demo")
     images = storage.cache_folder() / f"synthetic-patterns-{storage.digest_of(Path(synthetic.__file__))[:8]}"
     synthetic.render_set(images, per_class=DEMO_PER_CLASS, seed=0)
-    return run_study(
-        images, **{"out": folder} | DEMO | options
-    )
+    return run_study(images, **{"out": folder} | DEMO | options)
