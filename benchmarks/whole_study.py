@@ -1,9 +1,10 @@
 """`advdim study` beside the same study written plainly, with torchvision and the paper's two recipes.
 
-    python benchmarks/whole_study.py IMAGES [RESOLUTION] [PER_CLASS]
+    python benchmarks/whole_study.py IMAGES [RESOLUTION] [EFFORT] [PER_CLASS]
 
 Both train MobileNet on the same split for the same epochs, then adversarially, and attack both networks.
-Only advdim validates and writes a report.
+Only advdim validates and writes a report. Afterwards, and untimed, advdim's attack judges the plain networks
+too, so that no network looks robust for having met the weaker attack.
 """
 
 import copy
@@ -22,10 +23,11 @@ from workloads import timed
 
 import advdim
 from advdim import devices
+from advdim.bounds.budget import share_of
 from advdim.bounds.quantile import quantile
 from advdim.models.backbones import BACKBONES
 
-EPOCHS, FURTHER_EPOCHS = 4, 2
+EPOCHS, FURTHER_EPOCHS = 8, 2
 
 
 class Photos(torch.utils.data.Dataset):
@@ -73,17 +75,17 @@ def plain_study(root: Path, split: pd.DataFrame, px: int) -> list[tuple[nn.Modul
 
 
 def described(mse: Tensor) -> str:
-    return (
-        f"accuracy {float((mse > 0).float().mean()):.2f}, MSE90 {quantile(mse[mse > 0].cpu(), 0.9).value:.2e}"
-    )
+    median, most = (quantile(mse[mse > 0].cpu(), rate) for rate in (0.5, 0.9))
+    return f"accuracy {share_of(int((mse > 0).sum()), len(mse))}, median MSE {median}, MSE90 {most}"
 
 
-def main(images: str, px: str = "64", per_class: str = "100") -> None:
+def main(images: str, px: str = "64", effort: str = "default", per_class: str | None = None) -> None:
     torch.manual_seed(0)
     options = {
         "resolutions": int(px),
-        "per_class": int(per_class),
+        "per_class": per_class and int(per_class),
         "regimes": "standard,adversarial",
+        "effort": effort,
         "localize": False,
     }
     with tempfile.TemporaryDirectory() as out:
@@ -96,8 +98,8 @@ def main(images: str, px: str = "64", per_class: str = "100") -> None:
         run.samples.groupby("regime", sort=False), found, strict=True
     ):
         print(f"{regime}\n  advdim's network: {described(torch.tensor(rows['mse'].tolist()))}")
-        print(f"  the plain network: {described(mse)}")
-        print(f"  the plain network under advdim's attack: {described(advdim.attack(model, x, y).mse)}")
+        print(f"  the plain network: {described(advdim.attack(model, x, y, effort=effort).mse)}")
+        print(f"  the plain network, as plain PGD sees it: {described(mse)}")
 
 
 if __name__ == "__main__":

@@ -83,6 +83,23 @@ def test_the_original_and_the_world_stay_as_they_are():
         assert all(p.grad is None and p.is_contiguous() for p in one.parameters())
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.jit.script(fragile()),
+        lambda: fragile().half(),
+        lambda: nn.Sequential(nn.Unflatten(1, (1, 1)), nn.Conv3d(1, 2, (1, 6, 10)), nn.Flatten()),
+    ],
+)
+def test_other_kinds_of_module_learn_too(build):
+    model, (images, labels) = build(), two_cues(100)
+    hardened = advdim.harden(model, images, labels, eps=EPS, norm="linf", epochs=15)
+    assert (hardened(images).argmax(1) == labels).all()
+    for new, old in zip(hardened.parameters(), model.parameters(), strict=True):
+        assert new.requires_grad and old.grad is None and not torch.equal(new, old.float())
+
+
 def test_every_form_of_the_images_gives_the_same_model():
     images, labels = two_cues(20)
     levels = (images * 255).round().byte()

@@ -55,11 +55,13 @@ def shifted(images: Tensor, share: float = SHIFT) -> Tensor:
 def laid_out(model: nn.Module, examples: Examples) -> torch.memory_format:
     """Move `model` to the examples' device, in eval mode, and return the layout that it now has.
 
-    Channels-last convolves faster, but a network that calls `view` on its feature maps cannot take it.
+    Channels-last convolves faster, but a network that calls `view` on its feature maps cannot take it, nor
+    can one with 3-D kernels.
     """
     images = examples.batch(np.zeros(2, int))[0]
-    model.to(examples.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    model.to(examples.device).eval()
     try:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         model(images.contiguous(memory_format=torch.channels_last))
     except RuntimeError:
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]

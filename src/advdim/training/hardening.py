@@ -19,11 +19,12 @@ from advdim.training.trainable import Trainable
 ATTACK_STEPS = (2, 3, 5, 10)  # of the training attack: at first, and after each collapse
 CHECK_STEPS = ATTACK_STEPS[-1]  # of the attack that watches it, and that scores epochs
 RAMP = 0.3  # of the steps, over which the budget grows. At once, it turns many a model into a constant
+SURPLUS = 1.1  # of the budget: a short attack falls about that far short of the worst case
 WATCHED, SCORED = 32, 256  # training images for each check; the most validation images for each score
 COLLAPSE = 0.2  # the share of images that only the longer attack fools. In sound training it is under 0.1
 EPOCHS, STEPS, MOST_EPOCHS = 10, 500, 40  # at least this many of each, up to that many epochs
 RATE = 1e-3  # with batch normalization
-SHALLOW_RATE, SHALLOW = 3e-3, 4  # without it: for up to this many layers
+SHALLOW_RATE, SHALLOW = 5e-3, 4  # without it: for up to this many layers
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ def default_epochs(examples: int) -> int:
 
 
 def default_rate(network: nn.Module) -> float:
-    """Without batch normalization, the steps of all layers add up in the output. This gives a LeNet 2e-3
-    and a 12-block transformer 7e-5, the rates at which each is usually trained.
+    """Without batch normalization, the steps of all layers add up in the output. This gives a LeNet 3e-3
+    and a 12-block transformer 3e-5, the rates at which each is usually trained.
     """
     layers = sum(parameter.ndim > 1 for parameter in network.parameters())
-    return RATE if norms_of(network) else SHALLOW_RATE * (SHALLOW / max(layers, SHALLOW)) ** 1.5
+    return RATE if norms_of(network) else SHALLOW_RATE * (SHALLOW / max(layers, SHALLOW)) ** 2
 
 
 def train_robustly(
@@ -61,7 +62,7 @@ def train_robustly(
     schedule = Schedule(len(train), batch, plan.epochs or default_epochs(len(train)), plan.seed)
 
     def attack_at(stage: Stage) -> tuple[Ball, int]:
-        ball = replace(plan.ball, eps=plan.ball.eps * min(1, stage.done / RAMP))
+        ball = replace(plan.ball, eps=SURPLUS * plan.ball.eps * min(1, stage.done / RAMP))
         return ball, ATTACK_STEPS[stage.setbacks]
 
     def loss(rows: np.ndarray, stage: Stage) -> Tensor:

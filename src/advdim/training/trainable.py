@@ -50,11 +50,15 @@ def copy_of(model: nn.Module) -> nn.Module:
     held = (value for module in model.modules() for value in vars(module).values())
     results = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     try:
-        return copy.deepcopy(model, results)
+        with torch.no_grad():  # or TorchScript's copies hang on the original's parameters
+            other = copy.deepcopy(model, results)
     except Exception as error:  # a module may hold anything
         raise InputError(
             f"The model cannot be copied, so it cannot be trained: {first_line(error)}"
         ) from error
+    for mine, theirs in zip(other.parameters(), model.parameters(), strict=True):
+        mine.requires_grad_(theirs.requires_grad)
+    return other
 
 
 @contextmanager
