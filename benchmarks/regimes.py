@@ -3,6 +3,7 @@
     python benchmarks/regimes.py STUDY_RUN RESOLUTION [TRAINING_IMAGES] [EPOCHS] [DENOISER]
 
 STUDY_RUN is a finished study of class folders, with a standard MobileNet at that resolution.
+Every network is attacked at quick effort.
 """
 
 import sys
@@ -34,7 +35,7 @@ def main(
 
     def report(name: str, model: object, seconds: float = 0) -> None:
         test = split == "test"
-        result = advdim.attack(model.to(device), pixels[test], labels[test])
+        result = advdim.attack(model.to(device), pixels[test], labels[test], effort="quick")
         print(
             f"{name:9} {seconds:4.0f} s of training, accuracy {result.attacked.float().mean():.3f}, fooled "
             f"{int(result.success[result.attacked].sum())} of {int(result.attacked.sum())}, median MSE "

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import advdim
 from advdim.errors import InputError
 from advdim.training import hardening, loop
-from advdim.training.ball import Ball
 from advdim.training.examples import Examples
+from advdim.training.threat import Threat
 from advdim.training.trainable import trainable_copy
 
 EPS = 0.1
@@ -157,7 +157,7 @@ def test_the_training_attack_stays_in_its_ball_and_nears_the_worst_case(norms, e
     (norm, order, dual), model = norms, nn.Sequential(nn.Flatten(), nn.Linear(60, 2)).requires_grad_(False)
     images, labels = torch.full((4, 1, 6, 10), 0.5), torch.zeros(4, dtype=torch.long)
     images[0] = torch.randint(2, (1, 6, 10))
-    found = Ball(norm, eps).attacked(model, images, labels, steps)
+    found = Threat(norm, eps).attacked(model, images, labels, steps)
     assert (found - images).flatten(1).norm(order, dim=1).max() <= eps + 1e-6
     assert found.min() >= 0 and found.max() <= 1
     weight = model[1].weight[1] - model[1].weight[0]
@@ -168,20 +168,20 @@ def train(file=None):
     images, labels = two_cues(64)
     examples = Examples(images.numpy().__getitem__, labels.numpy(), torch.device("cpu"))
     with trainable_copy(fragile(), examples) as learner:
-        plan = hardening.Hardening(Ball("linf", EPS), epochs=15, rate=0.01)
+        plan = hardening.Hardening(Threat("linf", EPS), epochs=15, rate=0.01)
         return hardening.train_robustly(learner, examples, examples, plan, file), learner.module
 
 
 def test_a_short_attack_that_stops_working_is_replaced_and_a_kill_changes_nothing(monkeypatch, tmp_path):
-    attacked, calls = Ball.attacked, []
+    attacked, calls = Threat.attacked, []
 
-    def defeated(ball, model, images, labels, steps):
+    def defeated(threat, model, images, labels, steps):
         calls.append(steps)
         if len(calls) == stop:
             raise KeyboardInterrupt
-        return images if steps < 3 else attacked(ball, model, images, labels, steps)
+        return images if steps < 3 else attacked(threat, model, images, labels, steps)
 
-    monkeypatch.setattr(Ball, "attacked", defeated)
+    monkeypatch.setattr(Threat, "attacked", defeated)
     monkeypatch.setattr(loop, "SAVE_EVERY", 0)
     stop = 0
     notes, model = train()

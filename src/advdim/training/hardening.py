@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advdim.training.ball import Ball
 from advdim.training.examples import Examples, mirrored, shifted
 from advdim.training.finetune import BATCH
 from advdim.training.loop import Schedule, Stage, optimize
 from advdim.training.normalization import MOMENTUM, momentum, norms_of
+from advdim.training.threat import Threat
 from advdim.training.trainable import Trainable
 
 ATTACK_STEPS = (2, 3, 5, 10)  # of the training attack: at first, and after each collapse
@@ -29,7 +29,7 @@ SHALLOW_RATE, SHALLOW = 5e-3, 4  # without it: for up to this many layers
 
 @dataclass(frozen=True)
 class Hardening:
-    ball: Ball
+    threat: Threat
     epochs: int | None = None
     rate: float | None = None
     mirror: bool = False
@@ -61,27 +61,27 @@ def train_robustly(
     batch, rate = min(BATCH, len(train)), plan.rate or default_rate(network)
     schedule = Schedule(len(train), batch, plan.epochs or default_epochs(len(train)), plan.seed)
 
-    def attack_at(stage: Stage) -> tuple[Ball, int]:
-        ball = replace(plan.ball, eps=SURPLUS * plan.ball.eps * min(1, stage.done / RAMP))
-        return ball, ATTACK_STEPS[stage.setbacks]
+    def attack_at(stage: Stage) -> tuple[Threat, int]:
+        threat = replace(plan.threat, eps=SURPLUS * plan.threat.eps * min(1, stage.done / RAMP))
+        return threat, ATTACK_STEPS[stage.setbacks]
 
     def loss(rows: np.ndarray, stage: Stage) -> Tensor:
-        (images, labels), (ball, steps) = train.batch(rows), attack_at(stage)
+        (images, labels), (threat, steps) = train.batch(rows), attack_at(stage)
         images = shifted(mirrored(images) if plan.mirror else images)
         network.eval()
-        images = ball.attacked(model, images, labels, steps)
+        images = threat.attacked(model, images, labels, steps)
         network.train()
         return nn.functional.cross_entropy(model(images), labels)
 
     @torch.no_grad()
     def sound(stage: Stage) -> bool:
         """In catastrophic overfitting, a model learns to defeat the short attack alone."""
-        ball, steps = attack_at(stage)
+        threat, steps = attack_at(stage)
         if steps == CHECK_STEPS:
             return True
         images, labels = train.batch(torch.randperm(len(train))[:WATCHED].numpy())
         short, long = (
-            (model(ball.attacked(model, images, labels, count)).argmax(1) == labels).float().mean()
+            (model(threat.attacked(model, images, labels, count)).argmax(1) == labels).float().mean()
             for count in (steps, CHECK_STEPS)
         )
         return bool(short - long <= COLLAPSE)
@@ -90,7 +90,7 @@ def train_robustly(
     def score() -> tuple[float, ...]:
         totals = torch.zeros(2, device=train.device)
         for images, labels in validation.batches(BATCH):
-            logits = model(plan.ball.attacked(model, images, labels, CHECK_STEPS))
+            logits = model(plan.threat.attacked(model, images, labels, CHECK_STEPS))
             losses = nn.functional.cross_entropy(logits, labels, reduction="none")
             totals += torch.stack([logits.argmax(1) == labels, -losses]).sum(1)
         if not totals.isfinite().all():

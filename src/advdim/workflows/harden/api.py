@@ -13,9 +13,9 @@ from advdim.data.images import Images
 from advdim.errors import InputError
 from advdim.models.contract import device_of
 from advdim.settings.common import validated
-from advdim.training.ball import Ball
 from advdim.training.examples import Examples
 from advdim.training.hardening import SCORED, Hardening, train_robustly
+from advdim.training.threat import Threat
 from advdim.training.trainable import check_trainable, trainable_copy
 from advdim.workflows.harden.settings import Training
 
@@ -76,8 +76,8 @@ def harden(
 
 
 def plan_of(settings: Training) -> Hardening:
-    ball = Ball(settings.norm, settings.eps)
-    return Hardening(ball, settings.epochs, settings.learning_rate, settings.mirror, settings.seed)
+    threat = Threat(settings.norm, settings.eps)
+    return Hardening(threat, settings.epochs, settings.learning_rate, settings.mirror, settings.seed)
 
 
 def _parts(splits: list[str | None], seed: int) -> tuple[np.ndarray, np.ndarray]:
