@@ -1,15 +1,17 @@
 """`advdim study` beside the same study written plainly, with torchvision and the paper's two recipes.
 
-    python benchmarks/whole_study.py IMAGES [RESOLUTION] [EFFORT] [PER_CLASS]
+    python benchmarks/whole_study.py IMAGES [RESOLUTION] [PER_CLASS]
 
 Both train MobileNet on the same split for the same epochs, then adversarially, and attack both networks.
-Only advdim validates and writes a report. Afterwards, and untimed, advdim's attack judges the plain networks
-too, so that no network looks robust for having met the weaker attack.
+advdim runs at default and at quick effort, and it alone validates and writes a report. Afterwards, and
+untimed, advdim's default attack judges the plain networks too, so that no network looks robust for having
+met the weaker attack.
 """
 
 import copy
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -79,26 +81,28 @@ def described(mse: Tensor) -> str:
     return f"accuracy {share_of(int((mse > 0).sum()), len(mse))}, median MSE {median}, MSE90 {most}"
 
 
-def main(images: str, px: str = "64", effort: str = "default", per_class: str | None = None) -> None:
+def main(images: str, px: str = "64", per_class: str | None = None) -> None:
     torch.manual_seed(0)
     options = {
         "resolutions": int(px),
         "per_class": per_class and int(per_class),
         "regimes": "standard,adversarial",
-        "effort": effort,
+        "epochs": EPOCHS,
+        "further_epochs": FURTHER_EPOCHS,
         "localize": False,
     }
-    with tempfile.TemporaryDirectory() as out:
-        run, ours = timed(
-            lambda: advdim.run_study(images, out=out, epochs=EPOCHS, further_epochs=FURTHER_EPOCHS, **options)
-        )
+    ours = {}
+    for effort in ("quick", "default"):
+        with tempfile.TemporaryDirectory() as out:
+            run, ours[effort] = timed(partial(advdim.run_study, images, out=out, effort=effort, **options))
     found, theirs = timed(lambda: plain_study(Path(images), run.tables["split"], int(px)))
-    print(f"advdim {ours:.0f} s, plain {theirs:.0f} s: {theirs / ours:.1f} times faster")
+    for effort, seconds in ours.items():
+        print(f"{effort} effort {seconds:.0f} s, plain {theirs:.0f} s: {theirs / seconds:.1f} times faster")
     for (regime, rows), (model, x, y, mse) in zip(
         run.samples.groupby("regime", sort=False), found, strict=True
     ):
         print(f"{regime}\n  advdim's network: {described(torch.tensor(rows['mse'].tolist()))}")
-        print(f"  the plain network: {described(advdim.attack(model, x, y, effort=effort).mse)}")
+        print(f"  the plain network: {described(advdim.attack(model, x, y).mse)}")
         print(f"  the plain network, as plain PGD sees it: {described(mse)}")
 
 

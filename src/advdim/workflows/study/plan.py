@@ -247,8 +247,10 @@ class Plan:
         validation, targeted = [], []
         if len(settings.backbones) * len(settings.regimes) > 1:
             tuned = tuning if settings.method == "pgd" else None
+            # These distances only rank the networks. Quick effort is audited too, for gaps over 15%.
+            ranking = replace(recipe.bare(), effort="thorough" if recipe.effort == "thorough" else "quick")
             validation = attacking.attack_jobs(
-                *shared, subject, held_out, recipe.bare(), purpose="Validate", tuning=tuned
+                *shared, subject, held_out, ranking, purpose="Validate", tuning=tuned
             )
         untargeted = attacking.attack_jobs(
             *shared, subject, self.tested, recipe, tuning=tuning, save=settings.save_examples
