@@ -11,6 +11,7 @@ from truth import assert_near, linear, optimum
 import advdim
 from advdim import subspaces
 from advdim.attacks import api
+from advdim.attacks.attacker import Attacker
 from advdim.attacks.diagnostics import audit
 from advdim.jobs import attacking
 
@@ -161,3 +162,15 @@ def test_a_report_keeps_the_smaller_examples_of_its_spot_check(tmp_path, monkeyp
 def only_from_the_clean_image():
     search = advdim.attacks.auto.Restarts.__call__
     return lambda self, rows, kinds: search(self, rows if kinds[0].origin == "clean" else rows[:0], kinds)
+
+
+def test_a_kink_at_the_probe_is_not_taken_for_a_wrong_gradient():
+    """There, central differences agree with each other and not with the true, one-sided gradient."""
+    images, slope, kink = torch.rand(4, 3, 20, 20), torch.randn(1200), 3 * torch.randn(1200)
+    probe = Attacker(lambda x: x.mean((2, 3)), images[:1], attacks=4).diagnosis.probe[0]
+
+    def model(x):
+        margin = (x - 0.5).flatten(1) @ slope + ((x - probe).flatten(1) @ kink + 1e-4).abs()
+        return torch.stack([margin, -margin], 1)
+
+    assert not {"misleading", "wrong_gradient"} & set(advdim.attack(model, images).findings)

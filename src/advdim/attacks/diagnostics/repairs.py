@@ -1,6 +1,6 @@
 """A gradient for a model whose own is missing or wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -16,6 +16,7 @@ from advdim.attacks.rowwise import TOP_LEVEL
 from advdim.models.contract import Logits, Model
 
 MASKED = 1e3  # a logit this many times those in play has lost its digits
+ASIDE = 0.02  # toward noise. A right gradient is refuted where the probe lies on a kink, but not there too
 MOST_LEVELS = 2048  # finer stairs are a slope
 
 
@@ -59,6 +60,11 @@ class Gradients:
         if apart(engine.map(lambda x: linearize(model, x)[0], probe), self.logits)[0] > DIFFERENT:
             return _on_own_outputs(model), "twin"
         if not (fits := differences.refutation(model, engine, probe[0], self.contrast, own[0])):
+            return None, None
+        elsewhere = replace(self, probe=probe.lerp(torch.rand_like(probe), ASIDE))
+        if not differences.refutation(
+            model, engine, elsewhere.probe[0], self.contrast, elsewhere.of(model)[0]
+        ):
             return None, None
         if fits(self.of(whole := interception.reattached(model))[0]):
             return whole, "wrong_gradient"
