@@ -204,3 +204,9 @@ def test_any_source_of_images_gives_the_same_result_and_is_left_alone():
 def test_a_bad_budget_is_refused(eps, words):
     with pytest.raises(advdim.InputError, match=words):
         advdim.robust_accuracy(digits.network(), *held_out(2), eps=eps, norm="linf")
+
+
+def test_a_budget_in_255ths_must_name_its_norm():
+    with pytest.raises(advdim.InputError, match="L-infinity budget"):
+        advdim.robust_accuracy(digits.network(), *held_out(2), eps=8 / 255)
+    assert advdim.robust_accuracy(digits.network(), *held_out(2), eps=8 / 255, norm="l2").norm == "l2"

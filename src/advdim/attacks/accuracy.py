@@ -18,7 +18,7 @@ from advdim.attacks.rowwise import NORMS
 from advdim.bounds.budget import Share, robust_share, within
 from advdim.errors import choose
 from advdim.models.contract import Model
-from advdim.settings.typed import as_budgets, check_budgets
+from advdim.settings.typed import as_budgets, check_budgets, check_default_norm
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -137,7 +137,7 @@ def robust_accuracy(  # type: ignore[misc]
     labels: Any = None,
     *,
     eps: Budget | Sequence[Budget],
-    norm: str = "l2",
+    norm: str | None = None,
     effort: str = "default",
     device: str | torch.device | None = None,
     batch_size: int | None = None,
@@ -148,11 +148,14 @@ def robust_accuracy(  # type: ignore[misc]
     Args:
         model, images, labels, device, batch_size: As for `attack`.
         eps: The budget in `norm`, on pixels in [0,1], such as 8 / 255. A list gives a result for each.
-        norm: "l2", "linf", "l1" or "l0".
+        norm: "l2" (the default), "linf", "l1" or "l0". A budget in 255ths must name it.
         effort: With "thorough", no image is given up early.
     """
     check_callable(model)
-    norm, budgets = choose("norm", norm, NORMS), as_budgets(eps)
+    budgets = as_budgets(eps)
+    if norm is None:
+        check_default_norm(budgets)
+    norm = choose("norm", "l2" if norm is None else norm, NORMS)
     check_budgets(budgets, norm)
     scope = Scope(choose("effort", effort, EFFORTS), budgets=tuple(budgets), least=False)
     images, labels = model_inputs(model, images, labels)
