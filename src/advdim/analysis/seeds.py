@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv, stdtrit
+from scipy.special import stdtrit
 
 from advdim.analysis.bootstrap import estimate
-from advdim.bounds.budget import Share
+from advdim.bounds.budget import Share, interval
 from advdim.bounds.quantile import Estimate, quantile
 
 SEED_COLUMNS = ("seed", "seed_first", "seed_second")  # the last two where two runs' seeds are crossed
@@ -82,9 +82,7 @@ def quantile_over_seeds(
 
 def share_band(share: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The exact (Clopper-Pearson) 95% interval of each share."""
-    hits = np.round(share * count)
-    low = np.where(hits > 0, betaincinv(hits.clip(1), count - hits + 1, 0.025), 0.0)
-    return low, np.where(hits < count, betaincinv(hits + 1, (count - hits).clip(1), 0.975), 1.0)
+    return interval(np.round(share * count), count)
 
 
 def share_over_seeds(rows: pd.DataFrame, hits: ArrayLike) -> Estimate:

@@ -32,12 +32,20 @@ class Share:
         return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
 
 
+def lower_bound(hits: np.ndarray, count: int, alpha: float) -> np.ndarray:
+    """Of a share, by Clopper and Pearson: the truth is lower with probability at most `alpha`."""
+    return np.where(hits > 0, betaincinv(hits.clip(1), count - hits + 1, alpha), 0.0)
+
+
+def interval(hits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The exact 95% interval of each share."""
+    return lower_bound(hits, count, 0.025), 1 - lower_bound(count - hits, count, 0.025)
+
+
 def share_of(hits: int, count: int) -> Share:
     if not count:
         return Share(math.nan, math.nan, math.nan)
-    low = betaincinv(hits, count - hits + 1, 0.025) if hits else 0.0
-    high = betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1.0
-    return Share(hits / count, float(low), float(high))
+    return Share(hits / count, *map(float, interval(np.array(hits), count)))
 
 
 def robust_share(distances: ArrayLike, eps: float) -> Share:

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import betaincinv, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 from torch import Tensor
 
+from advdim.bounds.budget import lower_bound
 from advdim.progress import bar
 from advdim.smoothing.settings import Smoothing
 from advdim.smoothing.votes import Voting
@@ -20,11 +21,6 @@ class Certified(NamedTuple):
     chosen: Tensor  # the class of most votes in the selection
     radius: Tensor  # 0 where it abstains
     draws: Tensor
-
-
-def lower_bound(hits: np.ndarray, draws: int, alpha: float) -> np.ndarray:
-    """Clopper-Pearson, one-sided."""
-    return np.where(hits > 0, betaincinv(hits.clip(1), draws - hits + 1, alpha), 0.0)
 
 
 def certified(voting: Voting, images: Tensor, smoothing: Smoothing, enough: float | None = None) -> Certified:
