@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from peers import ORDERS
@@ -15,11 +14,10 @@ from torch import Tensor, nn
 import advdim
 from advdim import devices
 
-T = TypeVar("T")
 SHIFT = 8  # px
 
 
-def timed(work: Callable[[], T]) -> tuple[T, float]:
+def timed[T](work: Callable[[], T]) -> tuple[T, float]:
     start = time.perf_counter()
     result = work()
     if torch.cuda.is_available():

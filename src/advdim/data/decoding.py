@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,13 +19,11 @@ from advdim.data.viewing import opened
 from advdim.errors import InputError, first_line
 from advdim.progress import bar
 
-S = TypeVar("S")
-T = TypeVar("T")
 WORKERS = min(16, os.cpu_count() or 1)
 AHEAD = 8 * WORKERS  # results that may wait to be used: enough to keep the workers busy
 
 
-def in_parallel(work: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
+def in_parallel[S, T](work: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
     """In order. Unlike `Executor.map`, it draws items only as results are used, so they never pile up."""
     waiting: deque[Future[T]] = deque()
     with ThreadPoolExecutor(WORKERS) as pool:
@@ -38,7 +35,7 @@ def in_parallel(work: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
             yield waiting.popleft().result()
 
 
-def attempts(
+def attempts[T](
     work: Callable[[Photo, Path | bytes], T], photos: Sequence[Photo], what: str
 ) -> Iterator[tuple[int, T | str]]:
     """Each photo's place, and `work` on it and its file or the reason why that fails.

@@ -10,14 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from advdim import storage
 from advdim.runs.run import REVISIONS
 
-T = TypeVar("T")
 PROGRESS = "progress.pt"  # where a long job keeps its state until it is done
 RECORD = "done.json"  # its notes, the digest of each of its files, and the stamp of each job that it needs
 
@@ -134,7 +133,7 @@ def in_order(jobs: Sequence[Job]) -> list[Job]:
     return list(ordered.values())
 
 
-class Lazy(Generic[T]):
+class Lazy[T]:
     """A value that each process makes for itself on first use, so that it never travels with a job."""
 
     def __init__(self, make: Callable[[], T]) -> None:

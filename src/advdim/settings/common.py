@@ -1,7 +1,7 @@
 """The settings that several workflows share."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +17,6 @@ from advdim.errors import InputError, choose, suggestion
 from advdim.limits import check_resolution
 from advdim.settings.typed import as_items, as_numbers, with_sizes
 
-T = TypeVar("T", bound=BaseModel)
 REGIMES = ("standard", "adversarial", "jpeg", "denoise")
 METHODS = ("auto", "pgd", "simba", "square", "hopskipjump")
 OUTSIDE = "outside"  # stands for an attack that was passed as an object
@@ -180,7 +179,7 @@ class Selecting(Common):
     download: bool = False
 
 
-def validated(kind: type[T], values: dict[str, Any]) -> T:
+def validated[T: BaseModel](kind: type[T], values: dict[str, Any]) -> T:
     """Settings from `values`, where None means the default."""
     try:
         return kind.model_validate({key: value for key, value in values.items() if value is not None})

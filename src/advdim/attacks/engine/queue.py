@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.state import Found, Rule, State
 from advdim.progress import bar
 
-T = TypeVar("T")
 BUFFERS = 16  # image-sized tensors that a slot needs besides the model's activations
 CPU_BYTES, CPU_SLOTS = 320 * 2**20, (4, 256)  # a larger batch only loses the caches
 CPU_LEAST_BYTES = 2**32  # the fewest slots above must still fit into this
@@ -56,7 +54,7 @@ class Engine:
     def size_for(self, rows: int) -> int:
         return min((size for size in self.sizes if size >= rows), default=self.slots)
 
-    def retrying(self, work: Callable[[], T]) -> T:
+    def retrying[T](self, work: Callable[[], T]) -> T:
         """Run `work`, with half the slots each time that it runs out of memory."""
         while True:
             try:
