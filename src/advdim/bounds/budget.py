@@ -1,12 +1,14 @@
 """Robust accuracy at a budget, from the distances of the examples found."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
+
+from advdim.bounds.quantile import LOOSE
 
 # What float32 adds to a change of exactly the budget: in summing its norm, and in adding it to a pixel.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 1e-5, 1e-7
@@ -25,11 +27,12 @@ class Share:
     value: float
     low: float
     high: float
+    loose: bool = field(default=False, kw_only=True)  # as for an `Estimate`
 
     def __str__(self) -> str:
         if math.isnan(self.value):
             return "no images"
-        return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
+        return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%}){LOOSE * self.loose}"
 
 
 def lower_bound(hits: np.ndarray, count: int, alpha: float) -> np.ndarray:

@@ -9,6 +9,8 @@ from scipy.special import bdtr
 
 from advdim.errors import InputError
 
+LOOSE = " (loose)"  # follows a figure that a stronger attack would lower
+
 
 def show(value: float) -> str:
     """A distance as people read it: infinity is a rate that the attack did not reach."""
@@ -24,6 +26,7 @@ class Estimate:
     value: float
     low: float
     high: float
+    loose: bool = False  # the attack's effort ran out while the value was still falling
 
     @property
     def reached(self) -> bool:
@@ -32,7 +35,7 @@ class Estimate:
     def __str__(self) -> str:
         if not self.reached:
             return show(self.value)
-        return f"{self.value:.2e} (95% interval {self.low:.2e} to {self.high:.2e})"
+        return f"{self.value:.2e} (95% interval {self.low:.2e} to {self.high:.2e}){LOOSE * self.loose}"
 
 
 def rank(count: int, rate: float) -> int:
