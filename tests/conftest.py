@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import numpy as np
@@ -27,6 +28,15 @@ def build():
 def truth(x):
     return x.mean((2, 3)).flip(1).argmax(1)
 """
+
+
+def pytest_configure(config):
+    """Workers, and the processes that tests start, inherit this environment."""
+    # Without bytecode, each new process spends many seconds on compiling PyTorch.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    if config.getoption("numprocesses"):  # the workers fill the cores already
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

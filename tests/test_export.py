@@ -55,6 +55,7 @@ def through_numpy(images):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
+    pytest.importorskip("onnxruntime")
     folder, network = tmp_path_factory.mktemp("exported"), timm.create_model("test_resnet", num_classes=3)
     network(torch.randn(8, 3, 32, 32))  # for batch statistics that matter
     torch.save(network.eval().state_dict(), folder / "best.pth")
@@ -123,7 +124,7 @@ def test_defenses_are_exported_faithfully_or_refused_by_name(tmp_path, nets):
         assert torch.allclose(torch.export.load(path).module()(images), model(images), atol=1e-5)
         assert not torch.allclose(model(images), plain(images), atol=1e-3)
     for model, ending, name in [
-        (advdim.defend(plain, "jpeg"), "onnx", "JPEG defense"),
+        (advdim.defend(plain, "jpeg"), "pt2", "JPEG defense"),
         (behind(denoiser, plain), "safetensors", "DnCNN"),
         (own("noisy"), "pt2", "defense noisy"),
         (own("through_numpy"), "pt2", "defense through_numpy"),

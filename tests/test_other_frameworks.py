@@ -156,7 +156,7 @@ print(model.notes[0])
 
 
 def test_a_keras_file_on_two_backends(tmp_path):
-    import keras
+    keras = pytest.importorskip("keras")
 
     layers, images = keras.layers, photos()
     stack = [
@@ -178,7 +178,7 @@ def test_a_keras_file_on_two_backends(tmp_path):
 
 
 def test_a_keras_model_is_attacked_exactly():
-    import keras
+    keras = pytest.importorskip("keras")
 
     weight, images = centered_weight(), photos()
     net = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
