@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from advdim.errors import InputError
 
-Model = Callable[[Tensor], Any]
-Logits = Callable[[Tensor], Tensor]
-Size = tuple[int, int]  # height, width
-Resolution = int | Size
-Preprocess = Callable[[Image.Image, Size], np.ndarray]  # to (C, H, W) in uint8; see recipes.py
+type Model = Callable[[Tensor], Any]
+type Logits = Callable[[Tensor], Tensor]
+type Size = tuple[int, int]  # height, width
+type Resolution = int | Size
+type Preprocess = Callable[[Image.Image, Size], np.ndarray]  # to (C, H, W) in uint8; see recipes.py
 
 DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime", "architecture")
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")  # their modules register all that they call
@@ -65,6 +65,12 @@ class Resize(nn.Module):
         return nn.functional.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
 
 
+def clamped(values: Tensor, low: float, high: float) -> Tensor:
+    """`clamp` gives no gradient to a value that lies on a bound, as black and white pixels do. This does."""
+    bounded = values.clamp(low, high)
+    return torch.where(bounded == values, values, bounded)
+
+
 class Rounded(nn.Module):
     """With the gradient of the identity."""
 
@@ -76,7 +82,7 @@ class Levels(Rounded):
     """Whole numbers from 0 to 255, for a graph that takes uint8."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return super().forward(images.clamp(0, 1) * 255)
+        return super().forward(clamped(images, 0, 1) * 255)
 
 
 class Classifier(nn.Module):

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from advdim.errors import InputError
+from advdim.models.contract import clamped
 from advdim.models.weights import load_into, read_weights
 
 
@@ -56,7 +57,7 @@ class DnCNN(nn.Module):
         return self.layers(planes).reshape(images.shape)
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images - self.noise(images)).clamp(0, 1)
+        return clamped(images - self.noise(images), 0, 1)
 
 
 def load_denoiser(path: str | Path) -> DnCNN:

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.nn.quantized import FloatFunctional, FXFloatFunctional
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from advdim.models.contract import Model, Rounded
+from advdim.models.contract import Model, Rounded, clamped
 
 # Operators with no packed weights. Each takes the arguments of its quantized namesake, less the output's
 # scale and zero point.
@@ -38,11 +37,13 @@ FLOAT_OPERATORS: dict[str, Callable[..., Tensor]] = {
     "prelu": lambda x, weight: functional.prelu(x, weight.dequantize().to(x.device)),
 }
 UNSCALED = ("add_scalar", "mul_scalar", "relu6")  # these are given no scale for their output
-LEVELS = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(2**31), 2**31 - 1)}
+# By name, because PyTorch has deprecated these, and a float model must not need them.
+LEVELS = {"torch.quint8": (0, 255), "torch.qint8": (-128, 127), "torch.qint32": (-(2**31), 2**31 - 1)}
+MARKERS = ("FloatFunctional", "FXFloatFunctional")  # these only mark a place in a float model
 
 
 def is_quantized(module: nn.Module) -> bool:
-    if isinstance(module, FloatFunctional | FXFloatFunctional):  # these only mark a place in a float model
+    if type(module).__name__ in MARKERS:
         return False
     path = type(module).__module__.split(".")
     return path[:3] == ["torch", "ao", "nn"] and "quantized" in path and "reference" not in path
@@ -89,12 +90,12 @@ def _unpacked(packed: Any, name: str, device: torch.device) -> Callable[[Tensor]
 class _InFloat(TorchFunctionMode):
     def __init__(self, owner: Dequantized) -> None:
         super().__init__()
-        self.owner, self.levels = owner, LEVELS[torch.quint8]
+        self.owner, self.levels = owner, LEVELS["torch.quint8"]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.quantize_per_tensor:
-            self.levels = LEVELS[args[3]]
+            self.levels = LEVELS[str(args[3])]
             return self._saturated(*args[:3])
         if func in (torch.dequantize, Tensor.dequantize) and not args[0].is_quantized:
             return args[0]
@@ -107,7 +108,7 @@ class _InFloat(TorchFunctionMode):
         low, high = (float(scale) * (level - int(zero_point)) for level in self.levels)
         if self.owner.rounding:
             values = Rounded()(values / float(scale)) * float(scale)
-        return values.clamp(low, high)
+        return clamped(values, low, high)
 
     def _operator(self, name: str, args: list[Any]) -> Tensor:
         plain = name if name == "leaky_relu" else name.removesuffix("_relu")
