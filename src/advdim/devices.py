@@ -1,13 +1,15 @@
 """Choosing a device, and borrowing PyTorch's global state without leaving a trace."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from advdim import memory
 from advdim.errors import InputError, first_line
+
+REDUCED = ("tf32", "bf16")
 
 
 def resolve(name: str | torch.device | None) -> torch.device:
@@ -54,26 +56,42 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """Forbid TF32 and bfloat16 inside float32 kernels. GPUs convolve in TF32 by default."""
+    """Forbid TF32 and bfloat16 inside float32 kernels. GPUs convolve in TF32 by default.
+
+    A setting reads as its parent's unless it has a value of its own, and writing that back would pin it.
+    So parents come first: a setting that is still reduced after them does have its own.
+    """
     backends: Any = torch.backends
-    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    kernels += [backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [(kernel, kernel.fp32_precision) for kernel in kernels]
-    # cuDNN also has an older switch. Reading it, as `cudnn.flags` does, fails unless the two agree.
-    switched = backends.cudnn.conv.fp32_precision == backends.cudnn.rnn.fp32_precision == "tf32"
-    try:
-        if switched:
-            backends.cudnn.allow_tf32 = False
-        for kernel in kernels:
-            if kernel.fp32_precision in ("tf32", "bf16"):
-                kernel.fp32_precision = "ieee"
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    with ExitStack() as stack:
+        stack.enter_context(_without_tf32_switch())
+        stack.enter_context(backends.flags(fp32_precision="ieee"))
+        if mkldnn.fp32_precision in REDUCED:  # assigning to this one would change its parent
+            stack.enter_context(mkldnn.flags(mkldnn.enabled, mkldnn.deterministic, None, "ieee"))
+        for setting in (cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.conv, mkldnn.matmul):
+            if setting.fp32_precision in REDUCED:
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
         yield
-    finally:
-        if switched:
-            backends.cudnn.allow_tf32 = True
-        for kernel, precision in before:
-            if kernel.fp32_precision != precision:
-                kernel.fp32_precision = precision
+
+
+def _without_tf32_switch() -> AbstractContextManager[None]:
+    """A model may call `cudnn.flags`, which fails unless `allow_tf32` agrees with `fp32_precision`."""
+    cudnn: Any = torch.backends.cudnn
+    try:
+        allowed = cudnn.allow_tf32
+    except RuntimeError:  # the caller's own settings disagree already
+        return nullcontext()
+    if not allowed:
+        return nullcontext()
+    return cudnn.flags(
+        enabled=cudnn.enabled,
+        benchmark=cudnn.benchmark,
+        benchmark_limit=cudnn.benchmark_limit,
+        deterministic=cudnn.deterministic,
+        allow_tf32=False,
+        fp32_precision="ieee",
+    )
 
 
 @contextmanager
