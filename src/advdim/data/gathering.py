@@ -1,6 +1,7 @@
 """Any source of images as one tensor, which is filled as the source is read and never copied."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from advdim.data.streams import Label, count_of, is_array, samples
 from advdim.data.viewing import as_rgb
 from advdim.errors import InputError
 
-GROWTH = 1.25  # of the buffer for a source of unknown length
+GROWTH = 1.25  # between two checks of the free memory, for a source of unknown length
 
 
 def is_stream(source: Any) -> bool:
@@ -44,40 +45,43 @@ def gathered(
         return source.images, source.labels
     if not is_stream(source):
         return as_tensor(source), None
-    buffer, labels, expected = np.empty((0, 0, 0, 0), np.float32), list[Label](), count_of(source) or 1
-    device = torch.device("cpu")
-    for image, label in _as_tensors(source, preprocessing):
-        if not labels:
-            check_layout(image[None])
-            kind = np.uint8 if keep_bytes and image.dtype == torch.uint8 else np.float32
-            buffer, device = np.empty((0, *image.shape), kind), image.device
-        if image.shape != buffer.shape[1:]:
-            raise unequal(buffer.shape[1:], image.shape)
-        if image.dtype != torch.uint8 and (buffer.dtype == np.uint8 or not image.is_floating_point()):
-            raise InputError(
-                f"Expected images of one type, float or uint8; number {len(labels)} is {image.dtype}."
-            )
-        if len(labels) == len(buffer):
-            buffer = _grown(buffer, max(expected, int(GROWTH * len(buffer)) + 1))
-        row = torch.from_numpy(buffer[len(labels)]).copy_(image)
+    stream = _as_tensors(source, preprocessing)
+    if (start := next(stream, None)) is None:
+        return torch.empty(0, 0, 0, 0), None
+    first = start[0]
+    check_layout(first[None])
+    dtype = torch.uint8 if keep_bytes and first.dtype == torch.uint8 else torch.float32
+    row = torch.empty(first.shape, dtype=dtype)
+    buffer = bytearray()  # it grows in place, where NumPy's resize makes a copy
+    labels: list[Label] = []
+    room = 0
+    for image, label in chain([start], stream):
+        _check_alike(image, row, len(labels))
+        if len(labels) == room:
+            room = max(count_of(source) or 1, int(GROWTH * room) + 1)
+            _check_memory(room, (room - len(labels)) * row.nbytes)
+        row.copy_(image.detach())
         if image.dtype == torch.uint8 and row.is_floating_point():
             row.div_(255)
+        buffer += row.numpy().data
         labels.append(label)
-    images = torch.from_numpy(buffer[: len(labels)]).to(device)
-    return images, None if all(label is None for label in labels) else labels
+    images = torch.from_numpy(np.frombuffer(buffer, row.numpy().dtype)).view(len(labels), *row.shape)
+    return images.to(first.device), None if all(label is None for label in labels) else labels
 
 
-def _grown(buffer: np.ndarray, count: int) -> np.ndarray:
-    need = (count - len(buffer)) * buffer.itemsize * int(np.prod(buffer.shape[1:]))
+def _check_alike(image: Tensor, row: Tensor, index: int) -> None:
+    if image.shape != row.shape:
+        raise unequal(row.shape, image.shape)
+    if image.dtype != torch.uint8 and (row.dtype == torch.uint8 or not image.is_floating_point()):
+        raise InputError(f"Expected images of one type, float or uint8; number {index} is {image.dtype}.")
+
+
+def _check_memory(count: int, need: int) -> None:
     if need > memory.available():
         raise InputError(
             f"{count:,} such images need another {need / 2**30:.0f} GiB. Pass fewer, or use advdim.measure, "
             "which keeps none in memory."
         )
-    if not len(buffer):
-        return np.empty((count, *buffer.shape[1:]), buffer.dtype)
-    buffer.resize((count, *buffer.shape[1:]), refcheck=False)  # in place; no view of it is used afterwards
-    return buffer
 
 
 def _as_tensors(source: Any, preprocessing: Preprocessing | None) -> Iterator[tuple[Tensor, Label]]:
