@@ -1,6 +1,10 @@
 import copy
 import io
 import os
+import shlex
+import subprocess
+import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -17,7 +21,7 @@ from truth import convnet, on_grid
 import advdim
 from advdim.models import backbones
 from advdim.models.checkpoint import save_checkpoint
-from advdim.models.denoiser import load_denoiser
+from advdim.models.denoiser import DnCNN, load_denoiser
 from advdim.models.jpeg import JPEG
 
 MEAN, STD = (
@@ -77,17 +81,41 @@ def test_transformers_matches_its_own_processor(tmp_path):
 @pytest.mark.parametrize("suffix", [".safetensors", ".pth", ".pt2", ".onnx"])
 @pytest.mark.parametrize("content", [b"<!DOCTYPE html><html>Not found</html>", b"PK\x03\x04 cut short", b""])
 def test_a_broken_file_is_named(tmp_path, suffix, content):
+    if suffix == ".onnx":
+        pytest.importorskip("onnxruntime")
     (tmp_path / f"broken{suffix}").write_bytes(content)
     with pytest.raises(advdim.InputError, match=rf"broken\{suffix} (is a web page|cannot be read)"):
         advdim.load_model(tmp_path / f"broken{suffix}")
 
 
-def test_pickled_code_is_never_run(tmp_path):
+@pytest.mark.parametrize("suffix", [".pt", ".pt2"])
+def test_torchscript_is_named_with_the_formats_that_replace_it(tmp_path, suffix):
+    path = tmp_path / f"m{suffix}"
+    torch.save({}, path)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("m/constants.pkl", b"")  # by this part PyTorch knows TorchScript
+    with pytest.raises(advdim.InputError, match=r"is TorchScript.*\.pt2.*ONNX"):
+        advdim.load_model(path)
+
+
+def test_a_checkpoint_from_before_pytorch_1_6_is_converted_by_the_command_given(tmp_path):
+    network, path = timm.create_model("test_resnet", num_classes=3), tmp_path / "old one.pth"
+    torch.save({"state_dict": network.state_dict()}, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(advdim.InputError, match=r"before PyTorch 1\.6.*If you trust it") as refusal:
+        advdim.load_model("timm:test_resnet", weights=path)
+    arguments = shlex.split(str(refusal.value).partition(": python ")[2])
+    subprocess.run([sys.executable, *arguments], check=True)
+    model = advdim.load_model("timm:test_resnet", weights=arguments[-1])
+    torch.testing.assert_close(model.network.state_dict(), network.state_dict())
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_is_never_run(tmp_path, zipped):
     class Makes:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    torch.save({"weight": Makes()}, tmp_path / "w.pth")
+    torch.save({"weight": Makes()}, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
     with pytest.raises(advdim.InputError, match=r"w\.pth"):
         advdim.load_model("timm:resnet10t", weights=tmp_path / "w.pth")
     assert not (tmp_path / "made").exists()
@@ -123,6 +151,12 @@ def test_attacks_go_through_jpeg():
     model, images = advdim.defend(convnet(), "jpeg"), on_grid(12, 3, 16, 16)
     result = advdim.attack(model, images)
     assert result.success.all() and (model(result.adversarial).argmax(1) != result.prediction).all()
+
+
+def test_black_and_white_pixels_have_a_gradient_behind_a_denoiser():
+    images = torch.randint(2, (1, 3, 4, 4)).float().requires_grad_()
+    DnCNN.untrained(3, 4).eval()(images).sum().backward()  # it starts as the identity
+    assert (images.grad == 1).all()
 
 
 def test_a_published_style_of_gray_dncnn_loads(tmp_path):

@@ -2,9 +2,11 @@
 
 import argparse
 import re
+import shlex
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,13 @@ EMA_PREFIX = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 # What a training module keeps beside its network, and which takes no part in a prediction.
 BOOKKEEPING = re.compile(
     r"loss|criterion|metric|class_weight|(?<![a-z])acc|n_averaged$|(^|\.)(step|initted)$"
+)
+# Before PyTorch 1.6 a checkpoint began with this pickled number, and earlier still it was a tar file.
+OLD_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
+TAR_MAGIC, TAR_MAGIC_AT = b"ustar", 257
+CONVERSION = (  # Python 2 wrote some of these files, and only latin1 reads its arrays
+    "import sys, torch; "
+    "torch.save(torch.load(sys.argv[1], 'cpu', weights_only=False, encoding='latin1'), sys.argv[2])"
 )
 
 
@@ -89,18 +98,37 @@ def unreadable(path: Path, error: BaseException) -> InputError:
     if not path.is_file():
         return InputError(f"{path} does not exist.")
     with path.open("rb") as file:
-        head = file.read(200).lstrip().lower()
+        start = file.read(512)
+    head = start.lstrip().lower()
     if head.startswith((b"<!doctype", b"<html", b"<?xml")):
         return InputError(f"{path} is a web page, not a model. Download it again.")
     if head.startswith(b"version https://git-lfs"):
         return InputError(f"{path} is a Git LFS pointer, not a model. Run 'git lfs pull'.")
-    if "torchscript" in str(error).lower():
+    if _is_torchscript(path):
         return InputError(
-            f"{path} is TorchScript, which is code. Return torch.jit.load of it from a file.py:factory."
+            f"{path} is TorchScript, which PyTorch no longer loads. Save the original model as a .pt2 file, "
+            "with torch.export.save. If only this file is left, make an ONNX file of it in an older "
+            "PyTorch, with torch.onnx.export(..., dynamo=False)."
         )
+    if OLD_MAGIC in start[:32] or start.startswith(TAR_MAGIC, TAR_MAGIC_AT):
+        return _in_old_format(path)
     if "Unsupported global" in str(error):
         return _holds_objects(path)
     return InputError(f"{path} cannot be read and may be cut short: {first_line(error)}")
+
+
+def _is_torchscript(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    return False
+
+
+def _in_old_format(path: Path) -> InputError:
+    files = shlex.join([str(path), str(path.with_name(f"{path.stem}-converted.pth"))])
+    return InputError(
+        f"{path} is in the format from before PyTorch 1.6, which cannot be read without running code from "
+        f'the file. If you trust it, convert it: python -c "{CONVERSION}" {files}'
+    )
 
 
 def _holds_objects(path: Path) -> InputError:
