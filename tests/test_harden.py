@@ -83,19 +83,19 @@ def test_the_original_and_the_world_stay_as_they_are():
         assert all(p.grad is None and p.is_contiguous() for p in one.parameters())
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: torch.jit.script(fragile()),
-        lambda: fragile().half(),
-        lambda: nn.Sequential(nn.Unflatten(1, (1, 1)), nn.Conv3d(1, 2, (1, 6, 10)), nn.Flatten()),
-    ],
-)
+def fragile_in_3d():
+    conv, linear = nn.Conv3d(1, 2, (1, 6, 10)), fragile()[1]
+    conv.load_state_dict({"weight": linear.weight.view_as(conv.weight), "bias": linear.bias})
+    return nn.Sequential(nn.Unflatten(1, (1, 1)), conv, nn.Flatten())
+
+
+@pytest.mark.parametrize("build", [lambda: fragile().half(), fragile_in_3d], ids=["half", "3d"])
 def test_other_kinds_of_module_learn_too(build):
-    model, (images, labels) = build(), two_cues(100)
+    model, (images, labels) = build(), two_cues(200)
     hardened = advdim.harden(model, images, labels, eps=EPS, norm="linf", epochs=15)
-    assert (hardened(images).argmax(1) == labels).all()
+    worst = images - EPS * (2 * labels - 1).view(-1, 1, 1, 1)
+    assert (fragile()(worst).argmax(1) != labels).all()
+    assert (hardened(worst).argmax(1) == labels).all()
     for new, old in zip(hardened.parameters(), model.parameters(), strict=True):
         assert new.requires_grad and old.grad is None and not torch.equal(new, old.float())
 

@@ -108,6 +108,28 @@ def test_objects_from_python_are_keyed_by_what_they_build(photos, tmp_path):
     assert (model.regime, model.classes) == ("dim", ["blue", "green", "red"])
 
 
+ANNOTATED = """
+from typing import TYPE_CHECKING
+import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+def linear(classes: int, resolution: int) -> nn.Module:
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * resolution**2, classes))
+
+def darken(images: Tensor) -> Tensor:
+    return images / 2
+"""
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(photos, tmp_path):
+    (file := tmp_path / "typed.py").write_text(ANNOTATED)
+    code = {"backbones": f"{file}:linear", "regimes": f"{file}:darken"}
+    run = advdim.run_study(photos, out=tmp_path / "run", **SMALL | code | {"epochs": 2})
+    assert run.ok and run.summary["results"][0]["regime"] == "typed.py:darken"
+
+
 def test_pretrained_layers_are_told_from_fresh_ones_and_never_shared():
     encoder = nn.Conv2d(3, 4, 8)
     code = Code.of(lambda classes: nn.Sequential(encoder, nn.Flatten(), nn.Linear(4, classes)))

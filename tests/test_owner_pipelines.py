@@ -202,6 +202,23 @@ def test_a_hugging_face_classifier(tmp_path, name):
     assert red[:, 8, 8].tolist() == [255, 0, 0]
 
 
+@pytest.mark.parametrize("loader", ["advdim", "transformers"])
+def test_hardening_asks_the_hub_for_no_kernels(tmp_path, monkeypatch, loader):
+    config = transformers.ViTConfig(image_size=8, patch_size=4, **TINY)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
+    if loader == "transformers":
+        model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
+    asked = []  # on a GPU, each True is a download
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, wanted, *a, **k: asked.append(wanted)
+    )
+    if loader == "advdim":
+        model = advdim.load_model(f"hf:{tmp_path}")
+    advdim.harden(model, torch.rand(4, 3, 8, 8), [0, 1, 0, 1], eps=0.5, epochs=1)
+    assert not any(asked)
+
+
 def test_a_timm_model_fine_tuned_through_transformers(tmp_path):
     network = transformers.AutoModelForImageClassification.from_pretrained(
         "timm/test_resnet.r160_in1k", num_labels=2, ignore_mismatched_sizes=True

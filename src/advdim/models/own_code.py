@@ -16,6 +16,7 @@ from advdim import devices
 from advdim.errors import InputError, first_line
 from advdim.models.contract import Classifier, evaluating
 from advdim.models.loaders.factory import load_function
+from advdim.models.loaders.huggingface import switch_off_hub_kernels
 
 CPU = torch.device("cpu")
 SKETCH = 8  # numbers that stand for a module's outputs
@@ -88,13 +89,14 @@ class OwnNetwork(nn.Module):
 
 def _built(code: Code, classes: int, resolution: int) -> nn.Module:
     with _blaming(code, f"when called with the number of classes, {classes}"):
-        sized = "resolution" in inspect.signature(code.function).parameters
+        sized = "resolution" in _signature(code.function).parameters
         module = code.function(classes, **{"resolution": resolution} if sized else {})
     if not isinstance(module, nn.Module) or not any(p.requires_grad for p in module.parameters()):
         raise InputError(
             f"Expected {code.name} to return a PyTorch module with parameters to train, got "
             f"{type(module).__name__}."
         )
+    switch_off_hub_kernels(module)
     with _blaming(code, f"on images of {resolution} px"), torch.no_grad(), evaluating(module):
         shape = tuple(Classifier(module.to(CPU))(probe_images(resolution)).shape)
     if shape != (2, classes):
@@ -146,7 +148,16 @@ def own_defense(code: Code, resolution: int) -> OwnDefense:
 
 def _needs_arguments(function: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(function).bind()
+        _signature(function).bind()
     except (TypeError, ValueError):
         return True
     return False
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except (NameError, AttributeError):  # an annotation names what is imported only under TYPE_CHECKING
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.STRING)

@@ -14,6 +14,7 @@ from advdim.errors import InputError, first_line
 from advdim.models.adapters import adapted
 from advdim.models.contract import Classifier, Logits, as_logits, device_of, evaluating, modules_of, scores_of
 from advdim.models.int8 import is_quantized
+from advdim.models.loaders.huggingface import switch_off_hub_kernels
 from advdim.models.twins import Twinned
 from advdim.training.examples import Examples, laid_out
 
@@ -50,8 +51,7 @@ def copy_of(model: nn.Module) -> nn.Module:
     held = (value for module in model.modules() for value in vars(module).values())
     results = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     try:
-        with torch.no_grad():  # or TorchScript's copies hang on the original's parameters
-            other = copy.deepcopy(model, results)
+        other = copy.deepcopy(model, results)
     except Exception as error:  # a module may hold anything
         raise InputError(
             f"The model cannot be copied, so it cannot be trained: {first_line(error)}"
@@ -70,6 +70,7 @@ def trainable_copy(model: Any, examples: Examples) -> Iterator[Trainable]:
     # The copy's hooks and lambdas may still call the original, whose statistics must not move.
     with torch.inference_mode(False), evaluating(model), devices.seeded(0, examples.device):
         module = copy_of(model).float()
+        switch_off_hub_kernels(module)
         network = module.network if isinstance(module, Classifier) else module
         assert isinstance(network, nn.Module)
         frozen = [p for p in network.parameters() if p.is_floating_point() and not p.requires_grad]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image
@@ -89,10 +89,17 @@ def _fetched(auto: Any, name: str, **options: Any) -> Any:
 
 def _trained(auto: Any, name: str) -> Any:
     """transformers fills in what a repository lacks with random numbers."""
-    network, loading = _fetched(auto, name, output_loading_info=True)
+    network, loading = _fetched(auto, name, output_loading_info=True, use_kernels=False)
     if missing := sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key):
         raise InputError(f"{name} has no trained classifier head: its weights lack {missing[0]}.")
     return network.float().eval()
+
+
+def switch_off_hub_kernels(model: nn.Module) -> None:
+    """On a GPU, a transformers model fetches code from the Hub at each switch between train and eval."""
+    for module in model.modules():
+        if getattr(module, "use_kernels", False) and hasattr(module, "reset_kernels"):
+            cast(Any, module).reset_kernels()
 
 
 def _labels(config: Any) -> list[str] | None:
