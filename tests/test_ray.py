@@ -16,6 +16,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-ch
 
 @pytest.mark.parametrize("scenario", ["lost_node", "local_study"])
 def test_rows_from_ray_match_a_local_run(scenario, tmp_path):
+    pytest.importorskip("ray")
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("Needs a network namespace.")
     tests = Path(__file__).parent
@@ -57,3 +58,15 @@ def test_the_address_may_be_left_out(typed, address, command, monkeypatch):
     )
     assert command("measure", *typed.split())[0] == 0
     assert (given["ray"], given["images"]) == (address, "p")
+
+
+def test_a_cluster_that_wants_a_token_is_named(command, color_model, few_photos, tmp_path, monkeypatch):
+    ray = pytest.importorskip("ray")
+
+    def refuse(*arguments, **options):
+        raise ray.exceptions.AuthenticationError("No token.")
+
+    monkeypatch.setattr(ray, "init", refuse)
+    options = ["--resolutions", 8, "--ray", "127.0.0.1:6379", "--out", tmp_path / "run"]
+    status, _, error = command("measure", color_model, few_photos, *options)
+    assert status == 2 and "RAY_AUTH_TOKEN" in error

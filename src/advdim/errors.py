@@ -10,6 +10,11 @@ from pathlib import Path
 from types import ModuleType
 
 LONGEST_GIST = 300
+ONLY_ON_3_14 = ("keras", "onnx", "ray")  # extras whose libraries have no build for a later Python
+GUARD = (
+    "A DataLoader's workers import the script that started them, so its work must stand under "
+    '`if __name__ == "__main__":`. Or pass num_workers=0.'
+)
 
 
 class InputError(ValueError):
@@ -36,7 +41,18 @@ def first_line(error: BaseException) -> str:
     """The gist of `error`, and its place if it came through the user's own code."""
     lines, place = str(error).strip().splitlines(), users_line(error)
     gist = lines[0][:LONGEST_GIST] if lines else type(error).__name__
-    return f"{gist} ({place})" if place and place not in gist else gist
+    if place and place not in gist:
+        gist = f"{gist} ({place})"
+    return f"{gist}. {GUARD}" if lost_workers(error) else gist
+
+
+def lost_workers(error: BaseException) -> bool:
+    """Whether a DataLoader's workers died, or the process that starts them did."""
+    if isinstance(error, RuntimeError):
+        return str(error).startswith("DataLoader worker") and "exited unexpectedly" in str(error)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    starting = any(name.startswith("multiprocessing.popen_") for name in modules)
+    return starting and isinstance(error, ConnectionError | EOFError)
 
 
 def users_line(error: BaseException) -> str | None:
@@ -55,4 +71,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(f"This needs {module}: install advdim with its [{extra}] extra.") from error
+        python = ", which needs Python 3.14" if extra in ONLY_ON_3_14 else ""
+        raise InputError(f"This needs {module}: install advdim with its [{extra}] extra{python}.") from error

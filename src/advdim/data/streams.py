@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from advdim.data.images import Images
 from advdim.data.pixels import as_tensor
-from advdim.errors import InputError
+from advdim.errors import InputError, first_line, lost_workers
 
 IMAGE_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x")
 LABEL_KEYS = ("label", "labels", "target", "targets", "class", "y")
 
-Label = int | str | None
-Sample = tuple[Tensor | Image.Image, Label]  # a tensor is (C, H, W)
+type Label = int | str | None
+type Sample = tuple[Tensor | Image.Image, Label]  # a tensor is (C, H, W)
 
 
 def is_array(source: Any) -> bool:
@@ -51,6 +51,8 @@ def samples(source: Any) -> Iterator[Sample]:
         items = (source[index] for index in range(len(source)))
     elif _is_batch(source):
         items = [source]
+    elif isinstance(source, DataLoader):
+        items = _loaded(source)
     elif is_indexed(source):
         items = (source[index] for index in range(len(source)))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
@@ -66,6 +68,15 @@ def samples(source: Any) -> Iterator[Sample]:
             yield from (sample for part in item for sample in samples_of(part))
         else:
             yield from samples_of(item, batched=batched)
+
+
+def _loaded(loader: DataLoader[Any]) -> Iterator[Any]:
+    try:
+        yield from loader
+    except (RuntimeError, ConnectionError, EOFError) as error:
+        if lost_workers(error):
+            raise InputError(f"The DataLoader's workers stopped: {first_line(error)}") from error
+        raise
 
 
 def _is_batch(source: Any) -> bool:

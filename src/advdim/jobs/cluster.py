@@ -61,6 +61,11 @@ def _connect(ray: Any, address: str) -> None:
     if address != LOCAL:
         try:
             ray.init(address, **quiet)
+        except ray.exceptions.AuthenticationError as error:
+            raise InputError(
+                f"Cannot authenticate to the Ray cluster at {address}. Put its token in RAY_AUTH_TOKEN or "
+                "~/.ray/auth_token, or set RAY_AUTH_MODE=disabled if the cluster was started so."
+            ) from error
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise InputError(f"Cannot reach a Ray cluster at {address}: {first_line(error)}") from error
         return

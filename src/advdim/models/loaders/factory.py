@@ -2,11 +2,14 @@
 
 import importlib.util
 import sys
+import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from advdim import storage
 from advdim.errors import InputError, first_line, suggestion
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Classifier
@@ -14,6 +17,12 @@ from advdim.models.loaders.keras import is_keras
 from advdim.models.weights import load_into, open_weights
 
 _FOLDERS: set[Path] = set()  # of the files that have run
+# What another process imports in place of a user's file.
+FORWARDER = """\
+__file__ = {path!a}
+with open(__file__, "rb") as __source:
+    exec(compile(__source.read(), __file__, "exec"))
+"""
 
 
 def _forget_namesakes(folder: Path) -> None:
@@ -28,6 +37,25 @@ def _forget_namesakes(folder: Path) -> None:
     _FOLDERS.add(folder)
 
 
+@cache
+def _forwarders() -> tempfile.TemporaryDirectory[str]:
+    """Held until the process ends, and removed then."""
+    return tempfile.TemporaryDirectory(prefix="advdim-modules-")
+
+
+def _importable_name(path: Path) -> str:
+    """A module name that hides no other, and by which a DataLoader's workers can import the file.
+
+    They start afresh, with our `sys.path`, and find a Dataset's class by the name of its module.
+    """
+    name = f"advdim_user_{storage.key_of(str(path))}"
+    folder = _forwarders().name
+    storage.write_text(Path(folder, f"{name}.py"), FORWARDER.format(path=str(path)))
+    if folder not in sys.path:
+        sys.path.append(folder)
+    return name
+
+
 def load_function(name: str) -> Any:
     """The object that "file.py:name" names. The file runs as any script of the user's would."""
     file, _, attribute = name.rpartition(":")
@@ -36,7 +64,7 @@ def load_function(name: str) -> Any:
         raise InputError(f"Name the function in the file, as in {name}:build.")
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
-    spec = importlib.util.spec_from_file_location(f"advdim_user_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(_importable_name(path.resolve()), path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     _forget_namesakes(path.parent.resolve())
