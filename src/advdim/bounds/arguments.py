@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from advdim.errors import InputError
 
-Values = np.ndarray  # a NumPy scalar where every argument was a scalar
+type Values = np.ndarray  # a NumPy scalar where every argument was a scalar
 
 
 def within(

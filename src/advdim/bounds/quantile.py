@@ -53,4 +53,4 @@ def quantile(values: ArrayLike, rate: float) -> Estimate:
         return Estimate(math.nan, math.nan, math.nan)
     low, high = np.searchsorted(bdtr(np.arange(count + 1), count, rate), [0.025, 0.975])
     by_rank = np.concatenate([[0.0], ordered, [math.inf]])
-    return Estimate(*(float(by_rank[i]) for i in (rank(count, rate), low, high + 1)))
+    return Estimate(float(by_rank[rank(count, rate)]), float(by_rank[low]), float(by_rank[high + 1]))

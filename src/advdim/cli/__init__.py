@@ -90,14 +90,14 @@ def _withdraw_verdict(arguments: list[str]) -> None:
 def _status(arguments: list[str]) -> int | None:
     try:
         return app(arguments, standalone_mode=False)
-    except Exception as error:
-        if not hasattr(error, "format_message"):
-            return errors.explain(error)
+    except typer.TyperException as error:
         if not arguments:
             print(error.format_message())
             return 0
         _withdraw_verdict(arguments)
         return errors.fail(error.format_message(), errors.BAD_INPUT)
+    except Exception as error:
+        return errors.explain(error)
 
 
 def main() -> None:

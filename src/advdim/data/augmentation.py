@@ -16,7 +16,7 @@ from advdim.data.codec import through_jpeg
 QUALITY = 60
 CROPS = {32: (26, 26), 48: (46, 36), 64: (46, 46), 96: (62, 66)}  # width and height
 BATCH = 1024
-Change = Callable[[Tensor], Tensor]
+type Change = Callable[[Tensor], Tensor]
 
 
 def _cropped(images: Tensor) -> Tensor:

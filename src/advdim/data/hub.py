@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, batched
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +77,11 @@ class DatasetShard:
 
     def values(self, name: str, rows: Sequence[int]) -> Iterator[Any]:
         column = self.rows.select_columns(name)
-        for start in range(0, len(rows), BATCH):
-            yield from column[list(rows[start : start + BATCH])][name].to_pylist()
+        for part in batched(rows, BATCH):
+            yield from column[list(part)][name].to_pylist()
 
 
-Shard = ParquetShard | DatasetShard
+type Shard = ParquetShard | DatasetShard
 
 
 def parquet_files(folder: Path) -> list[Path]:

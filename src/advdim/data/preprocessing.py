@@ -15,7 +15,7 @@ from advdim.limits import check_resolution
 
 FITS = ("squash", "crop")
 USUAL_SIDE = 224  # for a model that does not know its own size
-Size = tuple[int, int]  # height, width
+type Size = tuple[int, int]  # height, width
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from advdim.progress import bar, log_line, say
 
 logger = logging.getLogger(__name__)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
+type Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
 
 
 class Pool(Protocol):

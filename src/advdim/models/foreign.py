@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advdim.models.twins import Shared
 
-Pullback = Callable[[np.ndarray], Any]
+type Pullback = Callable[[np.ndarray], Any]
 
 
 class Foreign(Shared):

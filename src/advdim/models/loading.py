@@ -28,7 +28,7 @@ LIBRARIES = ("timm:", "torchvision:")
 NORMALIZED = "Inside the model, pixels in [0,1] are normalized with"
 UNNORMALIZED = "The model is given pixels in [0,1], with no normalization added."
 
-Statistic = float | Sequence[float]
+type Statistic = float | Sequence[float]
 
 
 def load_model(

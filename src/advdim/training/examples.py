@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
 import torch
@@ -30,8 +31,8 @@ class Examples:
         return images / 255 if images.dtype == torch.uint8 else images, labels.to(self.device)
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for start in range(0, len(self), size):
-            yield self.batch(np.arange(start, min(start + size, len(self))))
+        for rows in batched(range(len(self)), size):
+            yield self.batch(np.array(rows))
 
 
 def mirrored(images: Tensor) -> Tensor:

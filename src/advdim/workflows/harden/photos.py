@@ -60,8 +60,9 @@ def split_photos(target: Target, file: Path) -> Split:
     photos = [photo for photo in target.photos if photo.name not in skipped]
     photos = [replace(p, split="test") if p.split == COPY else p for p in photos]  # from an earlier hardening
     splits = np.array(assign_splits(photos, identities, target.settings.seed), object)
-    small, tested = torch.cat(thumbnails), np.flatnonzero(splits == "test")
-    splits[tested[copies(small[tested], small[splits != "test"]).numpy()]] = COPY
+    small = torch.cat(thumbnails)
+    tested, others = np.flatnonzero(splits == "test"), np.flatnonzero(splits != "test")
+    splits[tested[copies(small[tested.tolist()], small[others.tolist()]).numpy()]] = COPY
     if missing := [name for name in ("validation", "test") if name not in splits]:
         raise InputError(f"Every {missing[0]} photo is a copy of one that training sees. Give other photos.")
     return Split(

@@ -27,7 +27,7 @@ from advdim.workflows.study.settings import StudySettings
 
 NETWORK = "network.safetensors"
 VALIDATION_IMAGES = 200  # attacked to choose the most robust network
-Pixels = Callable[[np.ndarray], np.ndarray]  # rows of the ladder to images
+type Pixels = Callable[[np.ndarray], np.ndarray]  # rows of the ladder to images
 
 
 @dataclass(frozen=True)

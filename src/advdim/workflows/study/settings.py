@@ -30,7 +30,7 @@ from advdim.settings.common import (
 from advdim.storage import read_text
 
 OBJECT = "python:"  # begins the name of a backbone or a defense that was passed as an object
-Objects = dict[str, Callable[..., Any]]
+type Objects = dict[str, Callable[..., Any]]
 
 
 def _regime(name: str) -> str:

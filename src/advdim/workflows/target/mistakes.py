@@ -23,7 +23,7 @@ from advdim.models.predicting import clean_logits
 TRIED = 48  # photos for each alternative
 LUCK = 1e-3  # the p-value that an alternative must reach: low, since about 15 are tried
 MOST_LISTED = 20  # classes in a suggested order
-Statistics = tuple[Sequence[float], Sequence[float]]  # mean, std
+type Statistics = tuple[Sequence[float], Sequence[float]]  # mean, std
 NORMALIZATIONS: dict[int, list[Statistics]] = {
     3: [
         ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
@@ -65,7 +65,7 @@ def _beyond_luck(labels: Sequence[int], predictions: Sequence[int], outputs: int
     return float(hits.mean()) if bdtrc(int(hits.sum()) - 1, len(hits), level) < LUCK else None
 
 
-Trial = tuple[str, list[int], list[int]]  # the cause and its remedy; labels; predictions
+type Trial = tuple[str, list[int], list[int]]  # the cause and its remedy; labels; predictions
 
 
 def _other_orders(setup: Setup, labels: list[int], predictions: list[int]) -> Iterator[Trial]:
