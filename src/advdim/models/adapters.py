@@ -1,15 +1,19 @@
 """Model objects as users hold them, brought under the model contract."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from advdim import devices
+from advdim.models.as_given import AsGiven, adapts
+from advdim.models.checkpointing import Uncheckpointed, without_checkpoints
 from advdim.models.contract import Classifier, Model, evaluating, in_float32, resolution_of
 from advdim.models.loaders.jax import as_jax
 from advdim.models.loaders.keras import from_keras, is_keras
 from advdim.models.outputs import Selected, scores_index
+from advdim.models.snapshot import Snapshot
 from advdim.models.twins import round_if_needed, with_twin
 
 
@@ -35,17 +39,33 @@ def as_classifier(model: Any) -> Classifier:
 def adapted(model: Model, probe: Tensor) -> Model:
     """`model` as a function of tensors like `probe`, in float32 on their device, with a gradient if it can.
 
-    This takes in Keras models, JAX functions, int8 models and models that return features before their
-    scores. A model that needs none of it is returned as it is. `probe` holds clean images.
+    This takes in Keras models, JAX functions, int8 models, and models that return features before their
+    scores, checkpoint their activations or adapt as they run. A model that needs none of it is returned as
+    it is. `probe` holds clean images.
     """
     with torch.inference_mode(False):
         model = in_float32(from_keras(model) if is_keras(model) else with_twin(model), probe.device)
         whole = model if isinstance(model, Classifier) else Classifier(model)
-        with devices.seeded(0, probe.device), torch.enable_grad(), evaluating(model):
+        with (
+            devices.seeded(0, probe.device),
+            torch.enable_grad(),
+            evaluating(model),
+            without_checkpoints() as checkpointed,
+        ):
+            given = Snapshot(model)
             network = _amended(whole, probe[:1].clone().requires_grad_() * 1)
-    if network is None:
-        return model
-    return whole.rebuilt(list(whole.before), network) if whole is model else network
+            if adapting := adapts(model, given, probe[:1]):
+                given.restore()
+    if network is not None:
+        model = whole.rebuilt(list(whole.before), network) if whole is model else network
+    if checkpointed:
+        model = _inside(Uncheckpointed, model)
+    return _inside(AsGiven, model) if adapting else model
+
+
+def _inside(wrapper: Callable[[Model], Model], model: Model) -> Model:
+    """With its preprocessing, which may be the part that needs it. A description stays outside."""
+    return model.rebuilt([], wrapper(model)) if isinstance(model, Classifier) else wrapper(model)
 
 
 def _amended(model: Classifier, image: Tensor) -> Model | None:
