@@ -6,13 +6,25 @@ import numpy as np
 import pandas as pd
 
 from advdim.analysis.curves import network_table, networks, untargeted
+from advdim.analysis.loose import is_loose, loose_column
 from advdim.analysis.seeds import as_columns, per_seed, quantile_over_seeds, share_over_seeds
 from advdim.bounds.budget import LEVELS, within
 
 
+def strongest(rows: pd.DataFrame, column: str = "distance") -> pd.DataFrame:
+    """Each photo with the least `column` that any attack found, so that a choice of attack can only tighten.
+
+    The least is as tight as the default attack, so it is that attack which says whether it is loose.
+    """
+    if (default := f"{column}_default") not in rows:
+        return rows
+    loose = rows[f"{default}_loose"].where(rows[default].notna(), rows["loose"])
+    return rows.assign(**{column: np.fmin(rows[column], rows[default])}, loose=loose)
+
+
 def least_distances(rows: pd.DataFrame) -> pd.Series:
     """The smallest change that any attack found, so that a weak method cannot hide what a gate found."""
-    return np.fmin(rows["distance"], rows.get("distance_default", np.nan))
+    return strongest(rows)["distance"]
 
 
 def sizes(rows: pd.DataFrame, norm: str, column: str = "distance") -> pd.Series:
@@ -24,18 +36,19 @@ def sizes(rows: pd.DataFrame, norm: str, column: str = "distance") -> pd.Series:
 
 def size_table(rows: pd.DataFrame, norm: str) -> pd.DataFrame:
     """`network_table`, with the `sizes` that fool 90% of the attacked images and half of all images."""
-    table, rows = network_table(rows), untargeted(rows).assign(distance=least_distances)
+    table, rows = network_table(rows), strongest(untargeted(rows))
     sized = networks(rows.assign(size=sizes(rows, norm)))
     medians = [quantile_over_seeds(group, "size", 0.5).value for _, group in sized]
-    return table.assign(size90=sizes(table, norm, "distance90"), median_size=medians)
+    loose = [is_loose(group) for _, group in networks(rows)]
+    return table.assign(size90=sizes(table, norm, "distance90"), median_size=medians, median_size_loose=loose)
 
 
 def budget_table(rows: pd.DataFrame, budgets: Sequence[float]) -> pd.DataFrame:
     """For each network and budget, the share of all images that are right and not fooled within it."""
     records = []
-    for network, group in networks(untargeted(rows)):
+    for network, group in networks(strongest(untargeted(rows))):
         for eps in budgets:
-            share = share_over_seeds(group, ~within(least_distances(group), eps))
+            share = share_over_seeds(group, ~within(group["distance"], eps))
             about = {"eps": eps, "images": per_seed(len(group), group)}
-            records.append(network | about | as_columns("robust_accuracy", share))
+            records.append(network | about | as_columns("robust_accuracy", share) | loose_column(group))
     return pd.DataFrame(records)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from advdim.analysis.budgets import least_distances, sizes
+from advdim.analysis.budgets import sizes, strongest
 from advdim.analysis.curves import NETWORK, correct, source_class, untargeted
 from advdim.bounds.budget import within
 
@@ -11,7 +11,7 @@ QUARTILES = {"size25": 0.25, "size50": 0.5, "size75": 0.75}
 
 
 def _sized(rows: pd.DataFrame, norm: str) -> pd.DataFrame:
-    rows = untargeted(rows).assign(distance=least_distances)
+    rows = strongest(untargeted(rows))
     return rows.assign(size=sizes(rows, norm), **{"class": source_class})
 
 
@@ -28,7 +28,7 @@ def class_table(rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> pd.
     table = groups[["accuracy", *budgets]].mean().assign(photos=groups["file"].nunique())
     for name, share in QUARTILES.items():
         table[name] = groups["size"].quantile(share, interpolation="lower")
-    table = table.reset_index()
+    table = table.assign(loose=groups["loose"].any()).reset_index()
     if "fooled_as" in rows:
         turned = correct(rows).dropna(subset="fooled_as").rename(columns={"fooled_as": "becomes"})
         shares = turned.groupby(CLASS)["becomes"].value_counts(normalize=True).rename("becomes_share")
@@ -42,5 +42,12 @@ def most_fragile(rows: pd.DataFrame, norm: str, count: int) -> pd.DataFrame:
     rows = correct(_sized(rows, norm))
     rows = rows[rows["distance"] < float("inf")]
     rows = rows.assign(network=rows.groupby(NETWORK, sort=False).ngroup()).sort_values(["network", "size"])
-    columns = [*CLASS, "file", "size", "distance", *rows.columns.intersection(["fooled_as", "example"])]
+    columns = [
+        *CLASS,
+        "file",
+        "size",
+        "distance",
+        "loose",
+        *rows.columns.intersection(["fooled_as", "example"]),
+    ]
     return rows.groupby("network").head(count)[columns].reset_index(drop=True)

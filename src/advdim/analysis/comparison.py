@@ -7,6 +7,7 @@ import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, correct, networks, source_class, untargeted
+from advdim.analysis.loose import loose_column
 from advdim.analysis.seeds import as_columns, per_seed, resampled_over_seeds, seed_count
 
 
@@ -28,6 +29,7 @@ def paired_ratios(pairs: pd.DataFrame, first: str, second: str) -> dict[str, flo
         | {"first": a, "second": b}
         | as_columns("ratio", over_seeds(lambda rows: at_rate(second, rows) / at_rate(first, rows)))
         | as_columns("typical", over_seeds(typical))
+        | loose_column(pairs)
     )
 
 
@@ -55,7 +57,8 @@ def paired_rows(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
             network=rows["model"] + ", " + rows["regime"],
             right=(source_class(rows) == rows["prediction"]).astype(float).where(rows["label"].notna()),
             seed=rows.get("seed", 0),
-        )[[*keys, *crossed, "file", "network", "right", "mse", "distance"]]
+            loose=rows.get("loose", False),
+        )[[*keys, *crossed, "file", "network", "right", "mse", "distance", "loose"]]
         for rows in (first, second)
     )
     pairs = a.merge(b.drop(columns="file"), on=keys, suffixes=("_first", "_second"))

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from advdim.analysis import chance
+from advdim.analysis.loose import is_loose, loose_column
 from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.analysis.seeds import share_band as share_band
 from advdim.bounds.quantile import quantile as quantile
@@ -96,19 +97,26 @@ def network_table(rows: pd.DataFrame) -> pd.DataFrame:
         for kind in ("8bit", "pgd"):
             if f"mse_{kind}" in group:
                 record[f"mse90_{kind}"] = quantile_over_seeds(group, f"mse_{kind}", RATE, correct).value
-        records.append(record)
+        records.append(record | loose_column(group))
     return pd.DataFrame(records)
 
 
-def most_robust(rows: pd.DataFrame) -> dict[int, tuple[str, str]]:
+def most_robust(rows: pd.DataFrame, tested: pd.DataFrame | None = None) -> dict[int, tuple[str, str]]:
     """The model and regime with the largest MSE90 at each resolution.
 
     An MSE90 that was not reached tells of a failed attack and not of robustness, so it ranks low.
+    Under it ranks a network that is loose, in `rows` or in the `tested` rows that a page will show.
     A network at chance accuracy ranks last.
     """
     table = network_table(rows)
-    table["rank"] = table["mse90"].where(np.isfinite(table["mse90"]), -1.0).mask(table["at_chance"], -2.0)
-    best = table.loc[table.groupby("resolution")["rank"].idxmax()]
+    if tested is not None:
+        loose = [tuple(network.values()) for network, own in networks(untargeted(tested)) if is_loose(own)]
+        table["loose"] |= pd.MultiIndex.from_frame(table[NETWORK]).isin(loose)
+    table["rank"] = table["mse90"].where(np.isfinite(table["mse90"]), -1.0)
+    ranked = table.sort_values(
+        ["resolution", "at_chance", "loose", "rank"], ascending=[True, True, True, False]
+    )
+    best = ranked.drop_duplicates("resolution")
     return {int(r["resolution"]): (r["model"], r["regime"]) for r in best.to_dict("records")}
 
 
@@ -130,5 +138,5 @@ def risk_table(rows: pd.DataFrame, budgets: ArrayLike) -> pd.DataFrame:
             for kind in ("pc", "er")
             if f"mse_{kind}" in group
         }
-        tables.append(pd.DataFrame(network | columns))
+        tables.append(pd.DataFrame(network | columns | loose_column(group)))
     return pd.concat(tables, ignore_index=True)

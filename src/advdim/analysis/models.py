@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling, columns
-from advdim.analysis.budgets import least_distances, sizes
+from advdim.analysis.budgets import sizes, strongest
 from advdim.analysis.comparison import paired_results, paired_rows
 from advdim.analysis.curves import networks, untargeted
 from advdim.bounds.budget import within
@@ -27,7 +27,7 @@ def paired_table(rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> pd
 
     `accuracy_change`, and a column for each of `budgets`, are differences over all shared photos.
     """
-    rows = untargeted(rows).assign(distance=least_distances, photo=lambda rows: rows["file"])
+    rows = strongest(untargeted(rows)).assign(photo=lambda rows: rows["file"])
     records = []
     for network, first, second in _with_first(rows):
         pairs = paired_rows(*(side.assign(distance=sizes(side, norm)) for side in (first, second)))

@@ -7,6 +7,7 @@ import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, above_chance, correct, untargeted
+from advdim.analysis.loose import loose_column
 from advdim.analysis.scaling import exponents
 from advdim.analysis.seeds import as_columns, resampled_over_seeds
 
@@ -56,9 +57,10 @@ def regime_tables(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
                 | {"resolution": resolution}
                 | as_columns("ratio", resampled_over_seeds(rung, partial(_ratio, *pair), log=True))
                 | as_columns("accuracy_change", resampled_over_seeds(rung, partial(_accuracy_change, *pair)))
+                | loose_column(rung)
                 for resolution, rung in both.groupby("resolution")
             ]
             if both["resolution"].nunique() > 1:
                 change = resampled_over_seeds(both, partial(exponent_change, *pair))
-                slopes.append(names | as_columns("exponent_change", change))
+                slopes.append(names | as_columns("exponent_change", change) | loose_column(both))
     return pd.DataFrame(rungs), pd.DataFrame(slopes)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, above_chance, correct, untargeted
+from advdim.analysis.loose import loose_column
 from advdim.analysis.seeds import as_columns, resampled_over_seeds
 
 
@@ -32,6 +33,7 @@ def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {"model": model, "regime": regime}
         | as_columns("exponent", resampled_over_seeds(group, partial(exponents, resampling=resampling)))
+        | loose_column(group)
         for (model, regime), group in series
         if resampling
     )

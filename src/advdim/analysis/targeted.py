@@ -7,6 +7,7 @@ import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling
 from advdim.analysis.curves import RATE, correct, networks, share_within, source_class, untargeted
+from advdim.analysis.loose import is_loose, loose_column
 from advdim.analysis.seeds import (
     as_columns,
     each_seed,
@@ -38,18 +39,20 @@ def pair_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:
 
     The risk also counts images already predicted as the target. A cell with an empty pool has no MSE90.
     """
-    cell = ["source", "target"]
+    cell, loose = ["source", "target"], is_loose(targeted(rows))
     if seed_count(rows) > 1:
         seeds = pd.concat(pair_table(part, budget) for part in each_seed(rows))
         means = seeds.assign(mse90=np.log(seeds["mse90"])).groupby(cell).mean().reset_index()
-        return means.assign(mse90=np.exp(means["mse90"]), count=np.ceil(means["count"]).astype(int))
+        return means.assign(
+            mse90=np.exp(means["mse90"]), count=np.ceil(means["count"]).astype(int), loose=loose
+        )
     rows = targeted(rows).assign(source=source_class, hit=lambda r: r["mse"] <= budget)
     pool = pools(rows).sort_values("mse")
     cells = pool.groupby(cell)
     crossing = pool[cells.cumcount() + 1 == np.ceil(cells["mse"].transform("size") * RATE - 1e-9)]
     table = pd.DataFrame({"risk": rows.groupby(cell)["hit"].mean()})
     table = table.assign(count=cells.size(), mse90=crossing.set_index(cell)["mse"], asr=cells["hit"].mean())
-    return table.assign(count=table["count"].fillna(0).astype(int)).reset_index()
+    return table.assign(count=table["count"].fillna(0).astype(int), loose=loose).reset_index()
 
 
 def target_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:
@@ -66,6 +69,7 @@ def target_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:
                 **as_columns("mse90", quantile_over_seeds(by_target[target], "mse", RATE, pools)),
                 "asr": (mse <= budget).mean(),
                 "risk": risk[target],
+                "loose": is_loose(by_target[target]),
             }
         )
     return pd.DataFrame(records)
@@ -76,8 +80,10 @@ def overhead_table(rows: pd.DataFrame) -> pd.DataFrame:
     records, resampling = [], Resampling(rows["file"])
     for network, group in networks(rows):
         if len(pools(group)):
+            sides = {"u_loose": is_loose(untargeted(group)), "t_loose": is_loose(targeted(group))}
             records += [
-                network | {"case": case} | _overhead(group, resampling, case) for case in ("average", "worst")
+                network | {"case": case} | _overhead(group, resampling, case) | sides | loose_column(group)
+                for case in ("average", "worst")
             ]
     return pd.DataFrame(records)
 

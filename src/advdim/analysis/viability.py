@@ -5,6 +5,7 @@ import pandas as pd
 
 from advdim import bounds
 from advdim.analysis.curves import share_band, share_within
+from advdim.analysis.loose import is_loose
 from advdim.bounds.quantile import quantile
 
 SUBSPACE = ["resolution", "dimension", "family", "k"]
@@ -37,6 +38,7 @@ def viability_table(rows: pd.DataFrame, delta: float, rate: float) -> pd.DataFra
                 "blog_alpha": float(bounds.blog_alpha(k, n, delta)),
                 "markov_alpha": float(bounds.eigen_alpha(captured, delta)),
                 "law": group["law"].iloc[0],
+                "loose": is_loose(group),
             }
         )
     return pd.DataFrame(records)
@@ -57,6 +59,7 @@ def smallest_k_table(table: pd.DataFrame, budgets: dict[int, list[float]]) -> pd
             "family": family,
             "k": rows["k"][rows["radius"] <= budget].min(),
             "largest_tested": rows["k"].max(),
+            "loose": is_loose(rows),
         }
         for (resolution, family), rows in families
         for budget in budgets[resolution]

@@ -10,7 +10,9 @@ from advdim.plots import style
 
 
 def show(axes: Axes, pixels: np.ndarray, title: str) -> None:
-    """`pixels` are (C, H, W) in [0,1]."""
+    """`pixels` are (C, H, W) in [0,1]. Channels that are not red, green and blue show as their mean."""
+    if len(pixels) != 3:
+        pixels = pixels.mean(0, keepdims=True)
     axes.imshow(pixels.transpose(1, 2, 0).clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="none")
     axes.set_title(title, fontsize=8)
     axes.set_axis_off()

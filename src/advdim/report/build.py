@@ -1,6 +1,7 @@
 """From a run's rows to its page, figures and tables on disk."""
 
 import base64
+import logging
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +10,13 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from advdim import storage
-from advdim.errors import InputError, suggestion
+from advdim.errors import InputError, first_line, suggestion
 from advdim.plots import style
-from advdim.progress import bar
-from advdim.report import comparison, formats, hardening, localization, robustness, subspace
+from advdim.progress import bar, say
+from advdim.report import account, comparison, formats, hardening, localization, robustness, subspace
 from advdim.report.blocks import Plot, Report, Table
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
+from advdim.runs.verdict import sentence
 
 REPORTS = {
     "measure": robustness.report,
@@ -25,10 +27,20 @@ REPORTS = {
     "comparison": comparison.report,
 }
 SHOWN_ROWS = 400  # of a table, on the page and in LaTeX; its CSV has them all
+REPORT_JOB = "Report"  # its name among the failures
+WHAT_LOOSE_MEANS = (
+    'Where a figure is marked "(loose)", the attack was still finding smaller changes when its effort ran '
+    "out, or had no usable gradient, so the model may be far less robust: try --effort thorough."
+)
+log = logging.getLogger(__name__)
 
 
 def report_of(run: Run) -> Report:
-    return REPORTS[run.summary["kind"]](run)
+    report = REPORTS[run.summary["kind"]](run)
+    shown = (rows for name, rows in run.tables.items() if name != "validation")
+    if any(rows.filter(like="loose").any(axis=None) for rows in shown):
+        return replace(report, details=[WHAT_LOOSE_MEANS, *report.details])
+    return report
 
 
 def figure_of(run: Run, name: str | None) -> Figure:
@@ -43,28 +55,46 @@ def figure_of(run: Run, name: str | None) -> Figure:
 
 
 def write_report(run: Run) -> Run:
+    """For a new run, which must keep its rows even if no report can be made of them."""
+    try:
+        return rewrite_report(run)
+    except OSError:
+        raise
+    except Exception as error:  # rows can be degenerate in more ways than any test foresees
+        log.info("The report failed.", exc_info=True)
+        failures = run.summary.get("failures", {}) | {REPORT_JOB: first_line(error)}
+        run = replace(run, summary=run.summary | {"failures": failures})
+        answer = f"The rows are saved, but no report could be made of them: {first_line(error)}"
+        verdict = [sentence(run.summary["gate"])] if "gate" in run.summary else []
+        return _write(run, Report("No report", answer, account.failures(run), details=verdict))
+
+
+def rewrite_report(run: Run) -> Run:
     """Also adds the answer and the main results to the run's summary."""
-    report, written, pictures = report_of(run), [], {}
+    if REPORT_JOB in run.summary.get("failures", {}):
+        failures = {job: why for job, why in run.summary["failures"].items() if job != REPORT_JOB}
+        run = replace(run, summary=run.summary | {"failures": failures})
+    return _write(run, report_of(run))
+
+
+def _write(run: Run, report: Report) -> Run:
     blocks = [block for section in report.sections for block in section.blocks]
-    with bar("Writing the report", len(blocks)) as advance:
-        for block in blocks:
-            if isinstance(block, Table):
-                for suffix, content in (
-                    ("csv", formats.to_csv(block)),
-                    ("tex", formats.to_latex(block, SHOWN_ROWS)),
-                ):
-                    written.append(run.folder / "tables" / f"{block.name}.{suffix}")
-                    storage.write_text(written[-1], content)
-            elif isinstance(block, Plot):
-                written += _draw(block, run.folder / "figures")
-                pictures[block.name] = base64.b64encode(written[-1].read_bytes()).decode()
-            advance(1)
-    replace_outputs(run.folder, "report", written)
+    tables = {}
+    for table in (block for block in blocks if isinstance(block, Table)):
+        tables[run.folder / "tables" / f"{table.name}.csv"] = formats.to_csv(table)
+        tables[run.folder / "tables" / f"{table.name}.tex"] = formats.to_latex(table, SHOWN_ROWS)
+    for path, content in tables.items():
+        storage.write_text(path, content)
+    drawn, undrawn = _draw_all([block for block in blocks if isinstance(block, Plot)], run.folder / "figures")
+    replace_outputs(run.folder, "report", [*tables, *(path for paths in drawn.values() for path in paths)])
+
+    pictures = {name: base64.b64encode(paths[-1].read_bytes()).decode() for name, paths in drawn.items()}
     templates = Environment(loader=PackageLoader("advdim.report", "."), autoescape=True, trim_blocks=True)
-    page = templates.get_template("page.html").render(report=report, pictures=pictures, most=SHOWN_ROWS)
+    template = templates.get_template("page.html")
+    page = template.render(report=report, pictures=pictures, undrawn=undrawn, most=SHOWN_ROWS)
     storage.write_text(run.report, page)
 
-    results = {"answer": " ".join([report.answer, *report.details])} | report.results
+    results = {"answer": " ".join([report.answer, *report.details]), "undrawn": undrawn} | report.results
     if report.notes:
         results["plain_words"] = {n.question: "\n  ".join([n.words, *n.commands]) for n in report.notes}
     if report.terminal:
@@ -72,6 +102,23 @@ def write_report(run: Run) -> Run:
     run = replace(run, summary=run.summary | plain(results))
     write_summary(run.folder, run.summary)
     return run
+
+
+def _draw_all(plots: list[Plot], folder: Path) -> tuple[dict[str, list[Path]], dict[str, str]]:
+    """By name: the files of each plot that was drawn, and why each other one was not."""
+    drawn, undrawn = {}, {}
+    with bar("Writing the report", len(plots)) as advance:
+        for plot in plots:
+            try:
+                drawn[plot.name] = _draw(plot, folder)
+            except OSError:
+                raise
+            except Exception as error:  # the rest of the page is worth more than any one plot
+                log.info("The figure %s failed.", plot.name, exc_info=True)
+                undrawn[plot.name] = first_line(error)
+                say(f"The figure {plot.name} could not be drawn: {undrawn[plot.name]}")
+            advance(1)
+    return drawn, undrawn
 
 
 def _draw(plot: Plot, folder: Path) -> list[Path]:

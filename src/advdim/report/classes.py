@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 
 from advdim.analysis import curves
 from advdim.analysis.classes import class_table, most_fragile
+from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import first_seed, seed_count
 from advdim.plots import style
 from advdim.report import formats
 from advdim.report.blocks import Cell, Plot, Section, Table
-from advdim.report.formats import SIZE_NAMES, network_columns, text
+from advdim.report.formats import SIZE_NAMES, network_columns, text, with_mark
 
 LEAST_PHOTOS = 5  # a class with fewer is listed but never called weak: its median is mostly luck
 DRAWN, NAMED, OPEN_ROWS = 15, 3, 24  # classes in a panel and in a sentence, and rows of an unfolded table
@@ -62,7 +63,7 @@ def _figure(table: pd.DataFrame, norm: str) -> Figure:
         panel.set_yticks(places, labels)
         panel.set(xlim=(0, None), ylim=(len(shown) - 0.5, -0.5), xlabel=SIZE_NAMES[norm])
         name = formats.network_name(network | {"model": names[network["model"]]})
-        panel.set_title(f"{name}, {network['resolution']} px")
+        panel.set_title(marked(f"{name}, {network['resolution']} px", is_loose(group)))
     return figure
 
 
@@ -77,9 +78,8 @@ def _sentence(classes: pd.DataFrame, whose: str) -> str:
 
     weakest = [described(row) for row in classes.head(min(NAMED, len(classes) // 2)).to_dict("records")]
     verb = "class is" if len(weakest) == 1 else "classes are"
-    return (
-        f"{whose} weakest {verb} {formats.listing(weakest)}. The sturdiest is {classes['class'].iloc[-1]!r}."
-    )
+    sturdiest = marked(repr(classes["class"].iloc[-1]), is_loose(classes))
+    return f"{whose} weakest {verb} {formats.listing(weakest)}. The sturdiest is {sturdiest}."
 
 
 def sections(
@@ -106,13 +106,15 @@ def sections(
         caption += " After the arrow is what the class most often becomes." * ("becomes" in known)
         many = known.groupby(curves.NETWORK).size().max() > DRAWN
         caption += f" These are the {DRAWN} weakest of those with {LEAST_PHOTOS} photos or more." * bool(many)
-        blocks.append(Plot("classes", caption, partial(_figure, known, norm)))
+        blocks.append(Plot("classes", with_mark(caption, known), partial(_figure, known, norm)))
     else:
         blocks.append(f"No class is ranked: that takes two classes of at least {LEAST_PHOTOS} photos each.")
     columns = network_columns(table) | {"Class": text("class"), "Photos": text("photos")}
     columns |= {"Accuracy": formats.percent("accuracy")} if labelled else {}
-    columns |= {f"At {name}": formats.percent(name) for name in budgets}
-    columns |= {f"Median {SIZE_NAMES[norm][0].lower()}{SIZE_NAMES[norm][1:]}": formats.size("size50")}
+    columns |= {f"At {name}": formats.figure(formats.percent(name)) for name in budgets}
+    columns |= {
+        f"Median {SIZE_NAMES[norm][0].lower()}{SIZE_NAMES[norm][1:]}": formats.figure(formats.size("size50"))
+    }
     columns |= {"Becomes": _becomes} if "becomes" in table else {}
     caption = f"Each {'class' if labelled else 'predicted class'}, the weakest first."
     blocks.append(Table("by_class", caption, table, columns, folded=len(table) > OPEN_ROWS))
@@ -123,8 +125,11 @@ def _fragile(rows: pd.DataFrame, names: Names, norm: str) -> list[Section]:
     table = _named(most_fragile(first_seed(rows), norm, FRAGILE), names, "class", "fooled_as")
     if not len(table):
         return []
-    columns = network_columns(table) | {"File": text("file"), SIZE_NAMES[norm]: formats.size("size")}
-    columns |= {"L2 radius": formats.fixed("distance")} if norm == "l2" else {}
+    columns = network_columns(table) | {
+        "File": text("file"),
+        SIZE_NAMES[norm]: formats.figure(formats.size("size")),
+    }
+    columns |= {"L2 radius": formats.figure(formats.fixed("distance"))} if norm == "l2" else {}
     columns |= {"Class": text("class")} | ({"Becomes": _class("fooled_as")} if "fooled_as" in table else {})
     whom = formats.network_name(table.iloc[0].to_dict()) if table["model"].nunique() == 1 else "each model"
     caption = f"The photos on which the smallest changes fool {whom}"

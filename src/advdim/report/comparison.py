@@ -10,15 +10,18 @@ from matplotlib.figure import Figure
 
 from advdim.analysis import curves
 from advdim.analysis.comparison import both_right, paired_results, paired_rows
+from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.errors import InputError
 from advdim.plots import style
+from advdim.report import formats
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
-from advdim.report.formats import accuracy, distance, interval, percent, text
+from advdim.report.formats import accuracy, distance, figures, interval, percent, text, with_mark
 from advdim.runs import pairing
 from advdim.runs.run import Run
 
 NAMES = {"Run": "run", "Network": "network_second", "Against": "network_first", "px": "resolution"}
 SERIES = list(NAMES.values())
+SIDES_LOOSE = ("loose_first", "loose_second")
 DIFFER = {"attack": "attacks differ", "photos": "photos differ", "preprocessing": "preprocessing differs"}
 
 
@@ -83,7 +86,7 @@ def scatter_figure(pairs: pd.DataFrame) -> Figure:
             color=style.color(index),
             linewidths=0,
             rasterized=True,
-            label=f"{name}, {resolution} px",
+            label=marked(f"{name}, {resolution} px", is_loose(rows)),
         )
     axes.plot(grid, grid, color="0.5", linewidth=0.7)
     axes.set(
@@ -100,7 +103,11 @@ def scatter_figure(pairs: pd.DataFrame) -> Figure:
 def _results(pairs: pd.DataFrame, column: str) -> pd.DataFrame:
     own = [f"{name}_{side}" for name in ("own", "at_chance") for side in ("first", "second")]
     return pd.DataFrame(
-        dict(zip(SERIES, key, strict=True)) | paired_results(rows, column) | rows[own].to_dict("records")[0]
+        dict(zip(SERIES, key, strict=True))
+        | paired_results(rows, column)
+        | rows[own].to_dict("records")[0]
+        | {flag: bool(rows[flag].any()) for flag in SIDES_LOOSE}
+        | loose_column(rows)
         for key, rows in pairs.groupby(SERIES, sort=False)
     )
 
@@ -130,17 +137,22 @@ def _answer(table: pd.DataFrame, first: str, differences: dict[str, dict[str, st
     if guessing.any():
         sentences.append("Where a network is at chance accuracy, a ratio says nothing of robustness.")
     if len(fair := table[~other_attack & ~guessing]):
-        sentences.append(
+        words = (
             f"Against {first}, the typical image is clearly easier to fool in "
             f"{(fair['typical_high'] < 1).sum()} of {len(fair)} comparisons, and clearly harder in "
-            f"{(fair['typical_low'] > 1).sum()}."
+            f"{(fair['typical_low'] > 1).sum()}"
         )
+        sentences.append(marked(words, is_loose(fair)) + ".")
     sentences.append("Ratios count only the photos that both models get right, unlike each run's own figure.")
     return " ".join(sentences)
 
 
 def _against(cell: Callable[[str], Cell]) -> Cell:
     return lambda row: f"{cell('_second')(row)} against {cell('_first')(row)}"
+
+
+def _distance(column: str, side: str) -> Cell:
+    return formats.figure(distance(column), f"loose{side}")
 
 
 def report(run: Run) -> Report:
@@ -158,10 +170,12 @@ def report(run: Run) -> Report:
 
     names = {heading: text(name) for heading, name in NAMES.items()}
     accuracies = {"Accuracy": _against(accuracy)}
-    own = {f"Own {figure}": _against(lambda side: distance(f"own{side}"))}
-    ratios = {f"{figure} ratio": interval("ratio", ".2f"), "Typical ratio": interval("typical", ".2f")}
+    own = {f"Own {figure}": _against(lambda side: _distance(f"own{side}", side))}
+    ratios = figures(
+        {f"{figure} ratio": interval("ratio", ".2f"), "Typical ratio": interval("typical", ".2f")}
+    )
     shared = {"Photos": text("photos"), "Change": interval("accuracy_change", ".1%")}
-    paired = {"Photos": text("pairs"), figure: _against(lambda side: distance(side[1:]))}
+    paired = {"Photos": text("pairs"), figure: _against(lambda side: _distance(side[1:], side))}
     blocks: list[str | Table | Plot] = [
         Table(
             "accuracy",
@@ -174,7 +188,7 @@ def report(run: Run) -> Report:
             "On the images that both classify correctly. A ratio under 1 means weaker than the first run; "
             "intervals are 95%, paired by image.",
             table,
-            names | paired | ratios | {"Weaker on": percent("smaller")},
+            names | paired | ratios | figures({"Weaker on": percent("smaller")}),
         ),
         *(_images(right) if len(right) else []),
     ]
@@ -188,14 +202,14 @@ def report(run: Run) -> Report:
 
 def _images(pairs: pd.DataFrame) -> list[Plot | Table]:
     columns = {"Run": text("run"), "Network": text("network_second"), "File": text("file")}
-    columns |= {"px": text("resolution"), "First MSE": distance("mse_first"), "MSE": distance("mse_second")}
+    columns |= {"px": text("resolution"), "First MSE": _distance("mse_first", "_first")}
+    columns |= {"MSE": _distance("mse_second", "_second")}
+    pairs = pairs.assign(loose=pairs["loose_first"] | pairs["loose_second"])
+    caption = (
+        "A point for each image; below the line it became easier to fool. Failures are drawn at the edge."
+    )
     return [
-        Plot(
-            "comparison",
-            "A point for each image; below the line it became easier to fool. Failures are drawn at the "
-            "edge.",
-            partial(scatter_figure, pairs),
-        ),
+        Plot("comparison", with_mark(caption, pairs, SERIES), partial(scatter_figure, pairs)),
         Table(
             "images",
             "The images, those that weakened most first.",

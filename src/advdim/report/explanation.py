@@ -9,14 +9,16 @@ from matplotlib.figure import Figure
 
 from advdim.analysis import curves
 from advdim.analysis.bootstrap import Resampling
+from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.analysis.regimes import exponent_change
 from advdim.analysis.scaling import exponents
 from advdim.analysis.seeds import as_columns, resampled_over_seeds, seed_count
 from advdim.bounds.quantile import Estimate
 from advdim.plots import style
+from advdim.report import formats
 from advdim.report.blocks import Plot, Section, Table
-from advdim.report.formats import accuracy, distance_interval, interval, percent, text
-from advdim.report.scaling import plot_series
+from advdim.report.formats import accuracy, distance_interval, interval, percent, text, with_mark
+from advdim.report.scaling import EXPONENT, plot_series
 from advdim.report.seeds import coverage
 from advdim.runs.run import Run
 
@@ -79,12 +81,14 @@ def exponent_table(rows: pd.DataFrame) -> pd.DataFrame:
         {"control": name, "title": TITLES[name]}
         | as_columns("exponent", resampled_over_seeds(one, partial(exponents, resampling=resampling)))
         | as_columns("difference", difference(name))
+        | loose_column(one)
+        | {"difference_loose": is_loose(rows[rows["regime"].isin([name, "standard"])])}
         for name, one in series.items()
     )
 
 
 def reading(row: dict[str, Any], lowest: int, falls: bool) -> str:
-    name, shown = row["control"], interval("exponent", ".2f")(row)
+    name, shown = row["control"], EXPONENT(row)
     if name == "standard":
         return f"As measured, the exponent is {shown}" + (
             "." if falls else ", so there is no clear fall to explain."
@@ -97,9 +101,10 @@ def reading(row: dict[str, Any], lowest: int, falls: bool) -> str:
     if name == "null":
         sound = abs(row["exponent"]) <= NULL_TOLERANCE
         verdict = "as it must be" if sound else "where it should be 0: treat these results with caution"
+        exponent = marked(f"{row['exponent']:z.3f}", row["loose"])
         return (
             "Null case. That network on its own images, with each pixel repeated, has the exponent "
-            f"{row['exponent']:z.3f}, {verdict}."
+            f"{exponent}, {verdict}."
         )
     setup, weaker, persists = READINGS[name]
     words = f"{row['title']}. {setup.format(lowest=lowest)} The exponent is {shown}."
@@ -130,7 +135,7 @@ def figure_of(table: pd.DataFrame, slopes: pd.DataFrame) -> Figure:
     for level in (0, -1):
         right.axvline(level, color="0.5", linewidth=0.7, linestyle=":")
     right.locator_params("x", nbins=4)
-    right.set_yticks(range(len(slopes)), slopes["title"])
+    right.set_yticks(range(len(slopes)), list(map(marked, slopes["title"], slopes["loose"])))
     right.set(xlabel="Exponent (0: constant MSE)", ylim=(len(slopes) - 0.5, -0.5))
     return figure
 
@@ -150,7 +155,11 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
     blocks: list[str | Table | Plot] = [
         Plot(
             "controls",
-            "MSE90 under each control, and its exponent with a 95% interval paired by image.",
+            with_mark(
+                "MSE90 under each control, and its exponent with a 95% interval paired by image.",
+                table,
+                ["title", "resolution"],
+            ),
             partial(figure_of, table[~table["at_chance"]], slopes),
         ),
         *(reading(row, lowest, falls) for row in records),
@@ -161,8 +170,8 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
             slopes,
             {
                 "Control": text("title"),
-                "Exponent": interval("exponent", ".2f"),
-                "Difference": interval("difference", ".2f"),
+                "Exponent": EXPONENT,
+                "Difference": formats.figure(interval("difference", ".2f"), "difference_loose"),
             },
         ),
         Table(
@@ -173,8 +182,8 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
                 "Control": text("title"),
                 "px": text("resolution"),
                 "Accuracy": accuracy(),
-                "Fooled": percent("success"),
-                "MSE90": distance_interval("mse90"),
+                "Fooled": formats.figure(percent("success")),
+                "MSE90": formats.figure(distance_interval("mse90")),
             },
         ),
     ]

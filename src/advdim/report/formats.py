@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from advdim.bounds.quantile import show
+from advdim.analysis.curves import NETWORK
+from advdim.analysis.loose import is_loose, marked
+from advdim.bounds.quantile import LOOSE, show
 from advdim.report.blocks import Cell, Table
 from advdim.storage import as_csv_text
 
@@ -18,6 +20,7 @@ SIZE_NAMES = {  # of analysis.budgets.sizes
     "l1": "Change in levels (sum)",
     "l0": "Values changed",
 }
+UNITS = {"resolution": "{} px", "k": "k = {}"}  # of the columns whose bare value would say nothing
 LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -98,6 +101,31 @@ def interval(column: str, spec: str = ".2e", value: Callable[[float], str] | Non
 
 def distance_interval(column: str) -> Cell:
     return interval(column, value=show)
+
+
+def figure(cell: Cell, flag: str = "loose") -> Cell:
+    """A cell that rests on an attack. It is marked in the rows whose column `flag` is true."""
+    return lambda row: marked(cell(row), row[flag] is True)
+
+
+def figures(columns: dict[str, Cell]) -> dict[str, Cell]:
+    return {heading: figure(cell) for heading, cell in columns.items()}
+
+
+def with_mark(caption: str, rows: pd.DataFrame, by: Sequence[str] = NETWORK) -> str:
+    """The caption of a plot of `rows`. If only some are loose, it names them by the columns `by`."""
+    if not is_loose(rows):
+        return caption
+    groups = {key: is_loose(own) for key, own in rows.groupby(list(by), sort=False)}
+    if all(groups.values()):
+        return f"{caption} All of it may be too favorable to the model{LOOSE}."
+
+    def name(key: tuple) -> str:
+        parts = (part for part in zip(by, key, strict=True) if rows[part[0]].nunique() > 1)
+        return ", ".join(UNITS.get(column, "{}").format(value) for column, value in parts)
+
+    names = "; ".join(name(key) + LOOSE for key, loose in groups.items() if loose)
+    return f"{caption} These may look more robust than they are: {names}."
 
 
 def network_columns(table: pd.DataFrame) -> dict[str, Cell]:

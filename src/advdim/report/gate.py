@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from advdim.report.blocks import Section, Table
-from advdim.report.formats import fixed, text
+from advdim.report.formats import figure, fixed, text
 from advdim.runs.verdict import TABLE, TITLE
 
 
@@ -15,7 +15,7 @@ def sections(gate: dict[str, Any]) -> list[Section]:
     columns = {
         "Condition": text("name"),
         "Verdict": lambda row: "met" if row["passed"] else "NOT MET",
-        "Value": fixed("value"),
+        "Value": figure(fixed("value")),
         "Limit": fixed("limit"),
         "Finding": text("reason"),
     }

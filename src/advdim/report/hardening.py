@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ import pandas as pd
 from scipy.special import ndtri
 
 from advdim.analysis.chance import near_chance
+from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.bounds.budget import Share, robust_share, within
 from advdim.plots.accuracy import Curve, accuracy_figure
-from advdim.report import account
+from advdim.report import account, formats
 from advdim.report.blocks import Note, Plot, Report, Section, Table
 from advdim.report.checks import checks
-from advdim.report.formats import interval, text
+from advdim.report.formats import interval, text, with_mark
 from advdim.runs.run import Run
 from advdim.settings.typed import show_budget
 
@@ -41,13 +43,16 @@ def report(run: Run) -> Report:
         return Report(TITLE, answer, [*account.failures(run), *others])
     eps, budget = settings["eps"], show_budget(settings["eps"], settings["norm"])
     distances = rows.pivot(index="file", columns="regime", values="distance")
+    loose = {stage: is_loose(rows[rows["regime"] == stage]) for stage in STAGES}
     table = pd.DataFrame(
         {"model": stage, "images": len(distances)}
         | _columns("accuracy", robust_share(distances[stage], 0))
         | _columns("robust_accuracy", robust_share(distances[stage], eps))
+        | {"loose": loose[stage]}
         for stage in STAGES
     )
     clean, robust = (paired_gain(*(~within(distances[s].to_numpy(), at) for s in STAGES)) for at in (0, eps))
+    robust = replace(robust, loose=is_loose(rows))
     last = rows[rows["regime"] == STAGES[1]]
     guessing = near_chance(list(last["label"]), list(last["prediction"]), len(run.summary["data"]["classes"]))
     helped = robust.low > 0 and not guessing
@@ -56,7 +61,10 @@ def report(run: Run) -> Report:
         points = (
             f"{100 * gain.value:+.1f} points, 95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
         )
-        return f"from {table[column][0]:.1%} to {table[column][1]:.1%} ({points})"
+        before, after = (
+            marked(f"{row[column]:.1%}", gain.loose and row["loose"]) for row in table.to_dict("records")
+        )
+        return f"from {before} to {after} ({points})"
 
     answer = (
         f"{_verdict(robust, guessing)} On {len(distances):,} held-out photos, robust accuracy at {budget} "
@@ -65,14 +73,16 @@ def report(run: Run) -> Report:
     columns = {
         "Model": text("model"),
         "Clean accuracy": interval("accuracy", ".1%"),
-        f"Robust accuracy at {budget}": interval("robust_accuracy", ".1%"),
+        f"Robust accuracy at {budget}": formats.figure(interval("robust_accuracy", ".1%")),
     }
     caption = "Shares of all held-out photos, under the default attack, with exact 95% intervals."
     shown = Table("hardening", caption, table, columns)
-    curves = [Curve(distances[stage].to_numpy(), stage) for stage in STAGES]
+    curves = [Curve(distances[stage].to_numpy(), marked(stage, loose[stage])) for stage in STAGES]
     figure = Plot(
         "accuracy",
-        "Accuracy at every budget, with 95% bands. The dotted line is the budget of training.",
+        with_mark(
+            "Accuracy at every budget, with 95% bands. The dotted line is the budget of training.", rows
+        ),
         partial(accuracy_figure, curves, settings["norm"], budgets=[eps]),
     )
     results = {"results": table.to_dict("records"), "helped": helped}
@@ -80,7 +90,8 @@ def report(run: Run) -> Report:
         TITLE,
         answer,
         [Section("Before and after", [shown, figure]), others[0], checks(run), others[1]],
-        results | {"gain": _columns("accuracy", clean) | _columns("robust_accuracy", robust)},
+        results
+        | {"gain": _columns("accuracy", clean) | _columns("robust_accuracy", robust) | loose_column(rows)},
         shown,
         [f"Clean accuracy went {moved('accuracy', clean)}."],
         [_next(run, helped)],
@@ -94,9 +105,12 @@ def _columns(name: str, share: Share) -> dict[str, float]:
 def _verdict(gain: Share, guessing: bool) -> str:
     if guessing:
         return "Hardening did not help: the new model is near chance, and a guess is hard to change."
+    words = "Hardening did not help by more than these photos' noise"
     if gain.high < 0:
-        return "Hardening did not help: the new model is less robust."
-    return "Hardening helped." if gain.low > 0 else "Hardening did not help by more than these photos' noise."
+        words = "Hardening did not help: the new model is less robust"
+    elif gain.low > 0:
+        words = "Hardening helped"
+    return marked(words, gain.loose) + "."
 
 
 def _next(run: Run, helped: bool) -> Note:

@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 
 from advdim import bounds
 from advdim.analysis import curves
+from advdim.analysis.loose import is_loose, marked
 from advdim.bounds.quantile import quantile
 from advdim.plots import style
-from advdim.report import account
+from advdim.report import account, formats
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
-from advdim.report.formats import distance, fixed, percent, text
+from advdim.report.formats import distance, fixed, percent, text, with_mark
 from advdim.runs.run import Run
 
 Block = str | Table | Plot
@@ -166,8 +167,8 @@ def separation_table(rows: pd.DataFrame, leaders: pd.DataFrame | None = None) ->
         "1-NN MSE90, at least": distance("neighbor_mse90"),
     }
     if leaders is not None:
-        table = table.merge(leaders[["resolution", "mse90"]])
-        columns["Network's MSE90"] = distance("mse90")
+        table = table.merge(leaders[["resolution", "mse90", "loose"]])
+        columns["Network's MSE90"] = formats.figure(distance("mse90"))
     caption = (
         "Separation: the L2 distance to the nearest image of another class. A classifier that knew these "
         "photos could be stable within half of it, which gives the MSE90 that the data allow. 1-NN is a "
@@ -181,7 +182,8 @@ def bounds_figure(best: pd.DataFrame, rates: pd.Series) -> Figure:
     grid, groups = np.geomspace(style.log_grid(best["mse"])[0], 10, 800), list(curves.networks(best))
     for (network, rows), shade in zip(groups, style.ramp(len(groups)), strict=True):
         n, resolution = rows["dimension"].iloc[0], network["resolution"]
-        axes.plot(grid, curves.share_within(rows["mse"], grid), color=shade, label=f"{resolution} px")
+        label = marked(f"{resolution} px", is_loose(rows))
+        axes.plot(grid, curves.share_within(rows["mse"], grid), color=shade, label=label)
         axes.plot(grid, bounds.shafahi(grid, n).probability, "--", color=shade, linewidth=1)
         if resolution in rates:
             axes.plot(grid, bounds.localized(grid, n, rates[resolution]).probability, ":", color=shade)
@@ -215,18 +217,19 @@ def study_section(run: Run, best: pd.DataFrame, leaders: pd.DataFrame) -> Sectio
                 "needed": np.nan if rate is None else bounds.localized_mse(curves.RATE, n, rate),
                 "overhead": bounds.targeted_mse(mse, n, volume) / mse,
                 "pal_rate": bounds.pal_rate(mse),
+                "loose": row["loose"],
             }
         )
     columns = {
         "px": text("resolution"),
-        "MSE90": distance("mse90"),
-        "Bound, uniform class": text("uniform"),
-        "Bound at λ": text("localized"),
+        "MSE90": formats.figure(distance("mse90")),
+        "Bound, uniform class": formats.figure(text("uniform")),
+        "Bound at λ": formats.figure(text("localized")),
     }
     columns |= {
         "MSE for 90% at λ": fixed("needed"),
-        "Theorem 1's T / U": fixed("overhead"),
-        "λ that Pal requires": fixed("pal_rate"),
+        "Theorem 1's T / U": formats.figure(fixed("overhead")),
+        "λ that Pal requires": formats.figure(fixed("pal_rate")),
     }
     caption = (
         "The concentration bounds at the measured MSE90. Each is 1 - exp(z). A volume only bounds the "
@@ -236,8 +239,11 @@ def study_section(run: Run, best: pd.DataFrame, leaders: pd.DataFrame) -> Sectio
     blocks.append(
         Plot(
             "bounds",
-            "Measured risk, beside the risk that concentration would force on a class that filled the "
-            "cube, and at most forces at the measured λ.",
+            with_mark(
+                "Measured risk, beside the risk that concentration would force on a class that filled the "
+                "cube, and at most forces at the measured λ.",
+                best,
+            ),
             partial(bounds_figure, best, rates),
         )
     )

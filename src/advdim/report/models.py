@@ -7,10 +7,11 @@ from dataclasses import replace
 import pandas as pd
 
 from advdim.analysis.curves import NETWORK
+from advdim.analysis.loose import is_loose, marked
 from advdim.report import formats
 from advdim.report.accuracy import budget_columns
 from advdim.report.blocks import Cell, Plot, Section, Table
-from advdim.report.formats import SIZE_NAMES, interval, text
+from advdim.report.formats import SIZE_NAMES, figure, interval, text
 from advdim.runs.run import Run
 
 
@@ -21,14 +22,14 @@ def _of_others(cell: Cell) -> Cell:
 def overview(table: pd.DataFrame, paired: pd.DataFrame, norm: str, budgets: dict[str, float]) -> Table:
     """The one table. `table` has a row for each network, with its robust accuracy at `budgets`."""
     if len(paired):
-        table = table.merge(
-            paired[[*NETWORK, "against", "typical", "typical_low", "typical_high"]], how="left"
-        )
+        ratios = paired[[*NETWORK, "against", "typical", "typical_low", "typical_high", "loose"]]
+        table = table.merge(ratios.rename(columns={"loose": "typical_loose"}), how="left")
     columns = {"Model": text("model")} | formats.network_columns(table)
     columns |= {"Accuracy": formats.accuracy()} if table["accuracy"].notna().any() else {}
-    columns |= budget_columns(budgets, norm) | {f"{SIZE_NAMES[norm]}, median": formats.size("median_size")}
-    columns |= {} if budgets else {"MSE90": formats.distance_interval("mse90")}
-    columns |= {"Times the first's change": _of_others(interval("typical", ".2f"))}
+    columns |= budget_columns(budgets, norm)
+    columns |= {f"{SIZE_NAMES[norm]}, median": figure(formats.size("median_size"), "median_size_loose")}
+    columns |= {} if budgets else {"MSE90": figure(formats.distance_interval("mse90"))}
+    columns |= {"Times the first's change": _of_others(figure(interval("typical", ".2f"), "typical_loose"))}
     caption = (
         "Every model on the same photos, each with its own preprocessing; 95% intervals. The median is over "
         "all photos, with 0 for a wrong answer. The last column compares the change that a typical photo "
@@ -43,8 +44,8 @@ def section(summary: Table, paired: pd.DataFrame, budgets: dict[str, float]) -> 
         columns = {"Model": text("model"), "px": text("resolution"), "Photos": text("photos")}
         if paired["accuracy_change"].notna().any():
             columns["Accuracy"] = interval("accuracy_change", ".1%")
-        columns |= {f"At {name}": interval(f"{name}_change", ".1%") for name in budgets}
-        columns |= {"Both right": text("pairs"), "Easier to fool on": formats.percent("smaller")}
+        columns |= {f"At {name}": figure(interval(f"{name}_change", ".1%")) for name in budgets}
+        columns |= {"Both right": text("pairs"), "Easier to fool on": figure(formats.percent("smaller"))}
         caption = f"Differences from {paired['against'].iloc[0]}, with 95% intervals paired by photo."
         blocks.append(Table("paired", caption, paired, columns))
     return Section("Models compared", blocks)
@@ -61,13 +62,13 @@ def verdict(paired: pd.DataFrame, leaders: pd.DataFrame) -> str:
         ("easier", rows[rows["typical_high"] < 1]),
     ):
         if len(chosen):
-            clauses.append(
-                f"{formats.listing(chosen['model'])} {'is' if len(chosen) == 1 else 'are'} clearly {words}"
-            )
+            names = formats.listing(map(marked, chosen["model"], chosen["loose"]))
+            clauses.append(f"{names} {'is' if len(chosen) == 1 else 'are'} clearly {words}")
     if not len(rows):
         return ""
     first, poorer = paired["against"].iloc[0], rows[rows["accuracy_change_high"] < 0]["model"]
-    words = f"These photos show no model to be clearly harder or easier to fool than {first}."
+    words = f"These photos show no model to be clearly harder or easier to fool than {first}"
+    words = marked(words, is_loose(rows)) + "."
     if clauses:
         words = f"On the photos that both get right, {', and '.join(clauses)} to fool than {first}."
     if len(poorer):

@@ -9,8 +9,8 @@ import pandas as pd
 
 from advdim.analysis import curves
 from advdim.analysis.budgets import sizes
+from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import quantile_over_seeds, seed_count
-from advdim.attacks.findings import loose
 from advdim.bounds.budget import LEVELS, Share
 from advdim.report.accuracy import kind
 from advdim.report.blocks import Note
@@ -37,15 +37,16 @@ def _each(leaders: pd.DataFrame, words: Callable[[Row], str]) -> str:
     return listing([words(row) + f" for {network_name(row)}" * row["named"] for row in rows])
 
 
+def _share(row: Row, name: str) -> Share:
+    return Share(row[name], row[f"{name}_low"], row[f"{name}_high"], loose=row[f"{name}_loose"])
+
+
 def robust(leaders: pd.DataFrame, rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> list[str]:
     """A sentence for each of the `leaders`, if budgets were given."""
 
     def sentence(row: Row) -> str:
         what = f"For {network_name(row)}, {kind(rows).lower()}" if len(leaders) > 1 else kind(rows)
-        shares = listing(
-            f"{Share(row[name], row[f'{name}_low'], row[f'{name}_high'])} at {NORM_NAMES[norm]} {name}"
-            for name in budgets
-        )
+        shares = listing(f"{_share(row, name)} at {NORM_NAMES[norm]} {name}" for name in budgets)
         clean = "" if math.isnan(row["accuracy"]) else f" Clean accuracy is {row['accuracy']:.1%}."
         return f"{what} over all {row['images']:,} photos is {shares}.{clean}"
 
@@ -57,12 +58,18 @@ def _one(row: Row, norm: str, name: str) -> str:
     if not row["attacked"]:
         return f"{where}, {name} classifies no image correctly, so there was nothing to attack."
     if not math.isfinite(row["size90"]):
+        share = marked(f"{row['success']:.0%}", row["loose"])
         return (
-            f"{where}, the attack fooled {name} on only {row['success']:.0%} of the images, so MSE90 was "
+            f"{where}, the attack fooled {name} on only {share} of the images, so MSE90 was "
             "not reached. That is no proof of robustness."
         )
     photos = "the photos" if math.isnan(row["accuracy"]) else "the photos that it gets right"
-    return f"{where}, {CHANGES[norm].format(rounded(row['size90']))} fools {name} on 90% of {photos}."
+    size = marked(rounded(row["size90"]), row["loose"])
+    return f"{where}, {CHANGES[norm].format(size)} fools {name} on 90% of {photos}."
+
+
+def _median(row: Row) -> str:
+    return marked(rounded(row["median_size"]), row["median_size_loose"])
 
 
 def _several(leaders: pd.DataFrame, norm: str) -> str:
@@ -71,13 +78,13 @@ def _several(leaders: pd.DataFrame, norm: str) -> str:
     if ranked := [row for row in rows if 0 < row["median_size"] < math.inf and not row["at_chance"]]:
         first, *others = ranked
         where = f"{first['resolution']} px" if leaders["resolution"].nunique() == 1 else "their own sizes"
-        change = CHANGES[norm].format(rounded(first["median_size"]))
+        change = CHANGES[norm].format(_median(first))
         outcome = "with another answer" if math.isnan(first["accuracy"]) else "wrong"
         sentences.append(
             f"At {where}, {change} leaves {network_name(first)} {outcome} on half of all photos."
         )
         if others:
-            rest = listing(f"{rounded(row['median_size'])} for {network_name(row)}" for row in others)
+            rest = listing(f"{_median(row)} for {network_name(row)}" for row in others)
             sentences.append(f"It takes {rest}.")
     for row in rows:
         if not row["median_size"]:
@@ -106,7 +113,8 @@ def at_lowest(picked: pd.DataFrame, leaders: pd.DataFrame, norm: str, *, chosen:
         return ""
     bottom = sound[0]
     which = "the most robust one" if chosen else "it"
-    return f"At {bottom['resolution']} px {which} takes {rounded(bottom['size90'])} {UNITS[norm]}."
+    size = marked(f"{rounded(bottom['size90'])} {UNITS[norm]}", bottom["loose"])
+    return f"At {bottom['resolution']} px {which} takes {size}."
 
 
 def _attacked(rows: pd.DataFrame, network: Row) -> pd.DataFrame:
@@ -119,14 +127,16 @@ def _size_at(rate: float, column: str, rows: pd.DataFrame, norm: str) -> Callabl
     def words(network: Row) -> str:
         own = _attacked(rows, network)
         size = quantile_over_seeds(own.assign(size=sizes(own, norm, column)), "size", rate).value
-        return f"{rounded(size)} {UNITS[norm]}" if math.isfinite(size) else "more than was found"
+        shown = f"{rounded(size)} {UNITS[norm]}" if math.isfinite(size) else "more than was found"
+        return marked(shown, is_loose(own))
 
     return words
 
 
 def _looks(row: Row) -> str:
     psnr = row["psnr90"]
-    return "too small to see" if psnr >= INVISIBLE else "a faint noise" if psnr >= FAINT else "easy to see"
+    looks = "too small to see" if psnr >= INVISIBLE else "a faint noise" if psnr >= FAINT else "easy to see"
+    return marked(looks, row["loose"])
 
 
 def _how_large(known: pd.DataFrame, rows: pd.DataFrame, norm: str) -> Note:
@@ -185,7 +195,7 @@ def _meaning(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
         "little about random noise or poor cameras. Each example was verified, so the model is at least this "
         "fragile."
     )
-    if settings["method"] != "auto" or settings["effort"] == "quick" or loose(summary["networks"]):
+    if settings["method"] != "auto" or settings["effort"] == "quick" or is_loose(known):
         words += " The attack was a weak one here, so it may be far more so."
     return Note("What does it mean?", words)
 

@@ -9,10 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from advdim.analysis import curves
+from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.bounds.quantile import show
 from advdim.plots import style
 from advdim.report.blocks import Plot, Section, Table
+from advdim.report.formats import with_mark
 from advdim.settings.typed import NORM_NAMES
 
 
@@ -42,12 +44,13 @@ def rate_figure(rows: pd.DataFrame, risk: bool, column: str = "mse", across: str
     for index, ((model, regime), own) in enumerate(series):
         name = ", ".join([names[model]] * (models > 1) + [regime] * (regimes > 1))
         panel = axes[index if ladder else 0]
-        panel.set_title(name if count > 1 else "")
+        panel.set_title(marked(name, is_loose(own)) if count > 1 else "")
         for resolution, group in own.groupby("resolution"):
             counted = group if risk else curves.correct(group)
             label = f"{resolution} px" if ladder or not name else name
             if count == 1 and not risk and column == "mse":
                 label += f": MSE90 {show(quantile_over_seeds(counted, column, curves.RATE).value)}"
+            label = marked(label, is_loose(group))
             _draw(panel, counted, column, grid, ramp[resolution] if ladder else style.color(index), label)
         style.rate_axes(panel, grid, "", "", None if risk else curves.RATE)
     style.finish_panels(figure, across, "Risk" if risk else "Attack success rate")
@@ -75,13 +78,13 @@ def section(rows: pd.DataFrame, statements: list[str], norm: str) -> Section:
             "possible.",
             Plot(
                 "distance",
-                f"Attack success rate against the {name}.",
+                with_mark(f"Attack success rate against the {name}.", rows),
                 partial(rate_figure, rows, False, "distance", name),
             ),
         ]
     caption = f"Attack success rate: the share of correctly classified images fooled within each MSE. {bands}"
-    blocks.append(Plot("asr", caption, partial(rate_figure, rows, False)))
+    blocks.append(Plot("asr", with_mark(caption, rows), partial(rate_figure, rows, False)))
     if rows["label"].notna().all():
         caption = f"Risk: the share of all images that are misclassified or fooled within each MSE. {bands}"
-        blocks.append(Plot("risk", caption, partial(rate_figure, rows, True)))
+        blocks.append(Plot("risk", with_mark(caption, rows), partial(rate_figure, rows, True)))
     return Section("Success and risk", blocks)

@@ -8,10 +8,10 @@ import pandas as pd
 
 from advdim.analysis import chance, curves
 from advdim.analysis.budgets import budget_table, size_table
+from advdim.analysis.loose import is_loose
 from advdim.analysis.models import paired_table
 from advdim.analysis.scaling import scaling_table
 from advdim.analysis.targeted import pools
-from advdim.attacks.findings import loose
 from advdim.report import (
     account,
     accuracy,
@@ -29,8 +29,9 @@ from advdim.report import (
     untargeted,
 )
 from advdim.report.blocks import Plot, Report, Section, Table
+from advdim.report.challenges import challenged
 from advdim.report.checks import checks
-from advdim.report.formats import listing
+from advdim.report.formats import listing, with_mark
 from advdim.report.pictures import gallery_figure
 from advdim.runs.run import Run
 from advdim.runs.verdict import sentence
@@ -38,7 +39,7 @@ from advdim.runs.verdict import sentence
 
 def report(run: Run) -> Report:
     summary, settings = run.summary, run.summary["settings"]
-    study, norm, budgets = summary["kind"] == "study", settings["norm"], accuracy.named_budgets(settings)
+    study, norm = summary["kind"] == "study", settings["norm"]
     parts = {"": run} if study else run.by_model()
     several = len(parts) > 1
     title = "Robustness against resolution" if study else f"Robustness of {listing(parts)}"
@@ -53,17 +54,18 @@ def report(run: Run) -> Report:
 
     rows, exponents = curves.untargeted(run.samples), scaling_table(run.samples)
     names = {model: parts.get(model, run).summary["data"]["classes"] for model in rows["model"].unique()}
-    table, picks = size_table(rows, norm), _picks(rows, summary)
+    table, picks = size_table(rows, norm), _picks(run)
+    budgets = challenged(run, accuracy.named_budgets(settings))
     table["most_robust"] = not several and _among(table, picks)
     shown = accuracy.with_budgets(table, rows, budgets)
     best, leaders = picks.merge(rows), _leaders(picks.merge(shown), study)
     results: dict[str, Any] = {"results": shown, "scaling": exponents}
-    if budgets:
+    if settings.get("eps"):  # even if none is left, so that a rebuilt summary loses those that it had
         results["robust_accuracy"] = budget_table(rows, list(budgets.values())).assign(norm=norm)
 
     chosen = study and len(table) > len(picks)
     answer, details = plain.answer(leaders, norm, chosen=chosen), plain.robust(leaders, rows, norm, budgets)
-    sections.append(accuracy.section(rows, table, settings, folded=several and bool(budgets)))
+    sections.append(accuracy.section(run, table, folded=several and bool(budgets)))
     if several:
         paired = results["paired"] = paired_table(rows, norm, budgets)
         terminal = models.overview(shown, paired, norm, budgets)
@@ -75,7 +77,7 @@ def report(run: Run) -> Report:
     if study:
         answer = _joined(answer, scaling.sentence(exponents))
         details.append(seeds.coverage(rows))
-    answer = _joined(answer, _doubts(rows, table, names, several), _weak_attack(summary))
+    answer = _joined(answer, _doubts(rows, table, names, several), _weak_attack(run, budgets))
     if missing := [name for name in parts if several and name not in names]:
         answer += f" There is no result for {listing(missing)}: see Failed jobs."
     if "certificates" in run.tables:
@@ -87,7 +89,7 @@ def report(run: Run) -> Report:
 
     statements = [untargeted.statement(top, norm) for top in leaders.to_dict("records")]
     by_mse = [rates.section(rows, statements, norm), *scaling.sections(table, exponents)]
-    by_mse += untargeted.sections(rows, best, table, norm)
+    by_mse += untargeted.sections(run, best, table)
     by_photo = classes.sections(rows, leaders, names, norm, budgets) + models.for_each(parts, _examples)
     if study:
         further, found = _of_study(run, best, picks.merge(table))
@@ -113,12 +115,15 @@ def _joined(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _picks(rows: pd.DataFrame, summary: dict[str, Any]) -> pd.DataFrame:
+def _picks(run: Run) -> pd.DataFrame:
     """A study's most robust network at each resolution, and all of a `measure`."""
-    if summary["kind"] != "study":
+    rows = curves.untargeted(run.samples)
+    if run.summary["kind"] != "study":
         return rows[curves.NETWORK].drop_duplicates()
-    chosen = summary.get("most_robust") or curves.most_robust(rows)
-    picks = pd.DataFrame([(*name, int(r)) for r, name in chosen.items()], columns=curves.NETWORK)
+    chosen = {int(r): name for r, name in run.summary.get("most_robust", {}).items()}
+    if not chosen or is_loose(rows):  # a stored choice may have fallen on a loose network
+        chosen |= curves.most_robust(run.tables.get("validation", rows), rows)
+    picks = pd.DataFrame([(*name, r) for r, name in chosen.items()], columns=curves.NETWORK)
     return picks.sort_values("resolution")
 
 
@@ -143,6 +148,7 @@ def _with_budgets(table: Table, norm: str, budgets: dict[str, float]) -> Table:
 
 def _of_study(run: Run, best: pd.DataFrame, picked: pd.DataFrame) -> tuple[list[Section], dict[str, Any]]:
     sections, results = seeds.sections(run.samples)
+    results["most_robust"] = {r["resolution"]: [r["model"], r["regime"]] for r in picked.to_dict("records")}
     if "controls" in run.tables:
         section, results["controls"] = explanation.section(run)
         sections.append(section)
@@ -168,14 +174,12 @@ def _examples(run: Run) -> Section | None:
     data = run.summary["data"]
     draw = partial(gallery_figure, run.tables["gallery"], run.samples, data["classes"], data.get("sizes", {}))
     caption = "The first correctly classified images of the sample, with the smallest change found for each."
-    return Section("Examples", [Plot("gallery", caption, draw)])
+    shown = curves.untargeted(run.samples).merge(run.tables["gallery"][curves.NETWORK].drop_duplicates())
+    return Section("Examples", [Plot("gallery", with_mark(caption, shown), draw)])
 
 
-def _weak_attack(summary: dict[str, Any]) -> str:
-    settings = summary["settings"]
-    if loose(summary["networks"]):
-        return "The attack was a weak one here (see Checks), so far smaller changes may be enough."
-    if settings.get("eps") and (settings["method"] != "auto" or settings["effort"] == "quick"):
+def _weak_attack(run: Run, budgets: dict[str, float]) -> str:
+    if budgets and run.summary["settings"]["effort"] == "quick" and "distance_default" not in run.samples:
         return "This is not the default attack, which may leave a lower robust accuracy."
     return ""
 

@@ -7,9 +7,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from advdim.analysis.loose import is_loose, marked
 from advdim.plots import style
+from advdim.report import formats
 from advdim.report.blocks import Plot, Section, Table
-from advdim.report.formats import interval, network_columns, text
+from advdim.report.formats import interval, network_columns, text, with_mark
+
+EXPONENT = formats.figure(interval("exponent", ".2f"))
 
 
 def trend(low: float, high: float) -> str:
@@ -21,12 +25,13 @@ def trend(low: float, high: float) -> str:
 def sentence(scaling: pd.DataFrame) -> str:
     known = scaling.dropna() if len(scaling) else scaling
     if len(known) == len(scaling) == 1:
-        row = scaling.iloc[0]
-        exponent = interval("exponent", ".2f")(dict(row))
+        (row,) = scaling.to_dict("records")
+        exponent = EXPONENT(row)
         return f"{trend(row['exponent_low'], row['exponent_high'])}: the exponent is {exponent}."
     if len(known) and np.isfinite(known["exponent_high"]).any():
         falling = int((known["exponent_high"] < 0).sum())
-        return f"MSE90 clearly falls with dimension in {falling} of {len(scaling)} series."
+        series = marked(f"{falling} of {len(scaling)} series", is_loose(scaling))
+        return f"MSE90 clearly falls with dimension in {series}."
     return ""
 
 
@@ -56,7 +61,8 @@ def scaling_figure(table: pd.DataFrame) -> Figure:
         shade = style.color(models.index(model) if len(models) > 1 else index)
         look = {"color": shade, "linestyle": stroke, "marker": marker}
         mse = rows[["mse90", "mse90_low", "mse90_high"]]
-        plot_series(left, rows, mse, len(series) <= 4, label=f"{names[model]}, {regime}", **look)
+        name = marked(f"{names[model]}, {regime}", is_loose(rows))
+        plot_series(left, rows, mse, len(series) <= 4, label=name, **look)
         plot_series(right, rows, mse.mul(rows["dimension"], axis=0) ** 0.5, len(series) <= 4, **look)
     for axes, label in ((left, "MSE90"), (right, "L2 radius at 90%")):
         style.dimension_axis(axes, dict(zip(table["resolution"], table["dimension"], strict=True)))
@@ -73,21 +79,17 @@ def sections(table: pd.DataFrame, scaling: pd.DataFrame) -> list[Section]:
     if table["seeds"].max() > 1:
         bars = "95% intervals that include training noise"
         covered = "It is the mean of the seeds' slopes, and the interval includes training noise."
-    columns = (network_columns(scaling) or {"Model": text("model")}) | {
-        "Exponent": interval("exponent", ".2f")
-    }
+    columns = (network_columns(scaling) or {"Model": text("model")}) | {"Exponent": EXPONENT}
     caption = (
         "Slope of ln MSE90 on ln n, with a 95% bootstrap interval paired by image. At -1 the L2 radius "
         f"is constant, and at 0 the MSE is. {covered}"
     )
-    blocks: list[str | Table | Plot] = [
-        *filter(None, [sentence(scaling)]),
-        Plot(
-            "scaling",
+    blocks: list[str | Table | Plot] = [*filter(None, [sentence(scaling)])]
+    sound = table[~table["at_chance"]]
+    if np.isfinite(sound["mse90"]).any():
+        words = (
             f"MSE90, and the same distance as an L2 radius. Bars, where drawn, are {bars}; an upper end "
-            "needs 36 attacked images.",
-            lambda: scaling_figure(table[~table["at_chance"]]),
-        ),
-        Table("scaling", caption, scaling, columns),
-    ]
-    return [Section("Scaling with dimension", blocks)]
+            "needs 36 attacked images."
+        )
+        blocks.append(Plot("scaling", with_mark(words, sound), lambda: scaling_figure(sound)))
+    return [Section("Scaling with dimension", [*blocks, Table("scaling", caption, scaling, columns)])]

@@ -9,7 +9,15 @@ from advdim.analysis.regimes import regime_tables
 from advdim.analysis.seeds import each_seed, seed_count
 from advdim.report import formats
 from advdim.report.blocks import Plot, Section, Table
-from advdim.report.formats import distance_interval, interval, network_columns, percent, text
+from advdim.report.formats import (
+    distance_interval,
+    figure,
+    figures,
+    interval,
+    network_columns,
+    percent,
+    text,
+)
 
 
 def coverage(rows: pd.DataFrame) -> str:
@@ -40,7 +48,10 @@ def sections(rows: pd.DataFrame) -> tuple[list[Section], dict[str, Any]]:
 def _regimes(rungs: pd.DataFrame, slopes: pd.DataFrame, covered: str) -> Section:
     against = rungs["against"].iloc[0]
     names = ({"Model": text("model")} if rungs["model"].nunique() > 1 else {}) | {"Regime": text("regime")}
-    changes = {"MSE90 ratio": interval("ratio", ".2f"), "Accuracy change": interval("accuracy_change", ".1%")}
+    changes = {
+        "MSE90 ratio": figure(interval("ratio", ".2f")),
+        "Accuracy change": interval("accuracy_change", ".1%"),
+    }
     caption = (
         f"Each regime against {against}, with 95% intervals paired by image and seed. A ratio above 1 is "
         f"more robust. {covered}"
@@ -50,7 +61,7 @@ def _regimes(rungs: pd.DataFrame, slopes: pd.DataFrame, covered: str) -> Section
     ]
     if len(slopes):
         caption = f"Each regime's exponent minus that of {against}. Above 0, its MSE90 falls more slowly."
-        columns = names | {"Difference": interval("exponent_change", ".2f")}
+        columns = names | {"Difference": figure(interval("exponent_change", ".2f"))}
         blocks.append(Table("regime_exponents", caption, slopes, columns))
     return Section("Regimes compared", blocks)
 
@@ -63,6 +74,6 @@ def _seeds(table: pd.DataFrame) -> Section:
         "spread between seeds, so it is wide with two or three. A network is at chance if any seed is."
     )
     columns = network_columns(table) | {"Seed": text("seed"), "Accuracy": formats.accuracy()}
-    columns |= {"Fooled": percent("success"), "MSE90 (95% interval)": distance_interval("mse90")}
+    columns |= figures({"Fooled": percent("success"), "MSE90 (95% interval)": distance_interval("mse90")})
     caption = "Each seed alone. These intervals cover the choice of images only."
     return Section("Training seeds", [words, Table("seeds", caption, table, columns, folded=True)])

@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 
 from advdim import bounds
 from advdim.analysis import curves, viability
+from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.analysis.targeted import pools
 from advdim.bounds.quantile import quantile
 from advdim.plots import style
-from advdim.report import account
+from advdim.report import account, formats
 from advdim.report.blocks import Cell, Plot, Report, Section, Table
 from advdim.report.checks import checks
-from advdim.report.formats import fixed, interval, number, percent, text
+from advdim.report.formats import figures, fixed, interval, number, percent, text, with_mark
 from advdim.runs.run import Run
 
 MULTIPLES = (3, 10, 30)  # of the radius in the whole space: the budgets shown unless one is given
@@ -35,6 +36,10 @@ def _radius(column: str) -> Cell:
     return lambda row: "not reached" if math.isinf(row[column]) else number(row[column])
 
 
+def _whole_space(table: pd.DataFrame) -> list[dict[str, Any]]:
+    return table[(table["family"] == "full") & np.isfinite(table["radius"])].to_dict("records")
+
+
 def fooling_figure(rows: pd.DataFrame, rate: float) -> Figure:
     groups = list(rows[rows["family"] != "full"].groupby("family", sort=False))
     figure, axes = style.panels(len(groups), height=2.5, sharey=True)
@@ -50,10 +55,10 @@ def fooling_figure(rows: pd.DataFrame, rate: float) -> Figure:
             radii, curves.share_within(full["distance"], radii), "--", color="black", linewidth=1
         )
         style.rate_axes(panel, radii, "L2 radius", "Fooling rate", rate)
-        panel.set_title(NAMES.get(family, family))
+        panel.set_title(marked(NAMES.get(family, family), is_loose(group)))
     figure.legend(
         [*(lines[k] for k in sizes), whole],
-        [*(f"k = {k}" for k in sizes), "Whole space"],
+        [*(f"k = {k}" for k in sizes), marked("Whole space", is_loose(full))],
         loc="outside lower center",
         ncols=6,
     )
@@ -69,14 +74,13 @@ def size_figure(table: pd.DataFrame, delta: float, rate: float) -> Figure:
             rows["radius"].where(np.isfinite(rows["radius"])),
             "o-",
             color=style.color(index),
-            label=NAMES.get(family, family),
+            label=marked(NAMES.get(family, family), is_loose(rows)),
         )
         right.plot(rows["k"], rows["alpha"].where(rows["alpha"] > 0), "o-", color=style.color(index))
     sizes = np.geomspace(parts["k"].min(), n, 100).clip(1, n)
-    for radius in table["radius"][(table["family"] == "full") & np.isfinite(table["radius"])]:
-        left.plot(
-            sizes, radius * np.sqrt(n / sizes), color="0.6", linewidth=0.8, label="Whole space, times √(n/k)"
-        )
+    for row in _whole_space(table):
+        label = marked("Whole space, times √(n/k)", row["loose"])
+        left.plot(sizes, row["radius"] * np.sqrt(n / sizes), color="0.6", linewidth=0.8, label=label)
     published = bounds.blog_alpha(sizes, n, delta)
     right.plot(
         sizes, bounds.viable_alpha(sizes, n, delta), "--", color="black", linewidth=1, label="Beta law"
@@ -113,7 +117,7 @@ def theory_figure(rows: pd.DataFrame, delta: float) -> Figure:
                 radii, values, THEORY[name][1], color=style.color(index), linewidth=1.1, label=THEORY[name][0]
             )
         style.rate_axes(panel, radii, "L2 radius", "Fooling rate")
-        panel.set_title(f"{NAMES.get(family, family)}, k = {k}")
+        panel.set_title(marked(f"{NAMES.get(family, family)}, k = {k}", is_loose(group)))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
@@ -128,6 +132,7 @@ def theory_table(rows: pd.DataFrame, budgets: dict[int, list[float]], delta: flo
                 dict(zip(viability.SUBSPACE, key, strict=True))
                 | measured
                 | viability.theory_curves(group, radii, delta)
+                | loose_column(group)
             )
         )
     return pd.concat(parts, ignore_index=True)
@@ -169,7 +174,8 @@ def _answer(table: pd.DataFrame, smallest: pd.DataFrame, settings: dict[str, Any
     top, options = table[table["resolution"] == resolution], smallest[smallest["resolution"] == resolution]
     budgets = sorted(options["budget"].unique())
     budget = budgets[len(budgets) // 2]
-    reached = options[options["budget"] == budget].dropna().merge(top).sort_values(["k", "radius"])
+    reached = options[options["budget"] == budget].drop(columns="loose").dropna()
+    reached = reached.merge(top).sort_values(["k", "radius"])
     goal = (
         f"{settings['rate']:.0%} of the predictions of {settings['model']} within an L2 radius of "
         f"{budget:.3g}"
@@ -178,12 +184,13 @@ def _answer(table: pd.DataFrame, smallest: pd.DataFrame, settings: dict[str, Any
         family = NAMES.get(reached["family"].iloc[0], reached["family"].iloc[0])
         words = (
             f"At {resolution} px, {reached['k'].iloc[0]:,.0f} of {top['dimension'].iloc[0]:,} dimensions "
-            f"({family}) are enough to change {goal}."
+            f"({family}) are enough to change {goal}"
         )
     else:
-        words = f"At {resolution} px, none of the subspaces tested changes {goal}."
-    whole = top["radius"][(top["family"] == "full") & np.isfinite(top["radius"])]
-    return words + "".join(f" With all dimensions, {radius:.3g} is enough." for radius in whole)
+        words = f"At {resolution} px, none of the subspaces tested changes {goal}"
+    whole = (marked(f"{row['radius']:.3g}", row["loose"]) for row in _whole_space(top))
+    words = marked(words, is_loose(options)) + "."
+    return words + "".join(f" With all dimensions, {radius} is enough." for radius in whole)
 
 
 def report(run: Run) -> Report:
@@ -203,8 +210,8 @@ def report(run: Run) -> Report:
 
     lead = {"px": text("resolution"), "Subspace": text("family"), "k": text("k")}
     sizes = lead | {
-        "Fooled": percent("success"),
-        f"Radius for {rate:.0%}": _radius("radius"),
+        "Fooled": formats.figure(percent("success")),
+        f"Radius for {rate:.0%}": formats.figure(_radius("radius")),
         "Linearized": _radius("linearized_radius"),
     }
     setting = (
@@ -218,27 +225,31 @@ def report(run: Run) -> Report:
     rates: list[Block] = [f"The model's own predictions were attacked. {setting}"]
     theory: list[Block] = []
     for resolution, group in rows.groupby("resolution"):
-        at = f" at {resolution} px"
+        at, captioned = f" at {resolution} px", partial(with_mark, rows=group, by=["family", "k"])
         rates.append(
             Plot(
                 f"fooling_{resolution}",
-                f"Fooling rate{at}. A band is the range over draws, or the images' 95% interval where that "
-                "is wider.",
+                captioned(
+                    f"Fooling rate{at}. A band is the range over draws, or the images' 95% interval where "
+                    "that is wider."
+                ),
                 partial(fooling_figure, group, rate),
             )
         )
         rates.append(
             Plot(
                 f"size_{resolution}",
-                f"The radius needed, and the alignment with the gradient, against k{at}.",
+                captioned(f"The radius needed, and the alignment with the gradient, against k{at}."),
                 partial(size_figure, table[table["resolution"] == resolution], delta, rate),
             )
         )
         theory.append(
             Plot(
                 f"theory_{resolution}",
-                f"The largest subspace of each family{at}. Constants are sampled and so understate their "
-                "suprema: no curve here is a certificate.",
+                captioned(
+                    f"The largest subspace of each family{at}. Constants are sampled and so understate "
+                    "their suprema: no curve here is a certificate."
+                ),
                 partial(theory_figure, group, delta),
             )
         )
@@ -255,7 +266,7 @@ def report(run: Run) -> Report:
                 "px": text("resolution"),
                 "Subspace": text("family"),
                 "L2 budget": fixed("budget"),
-                "k": least_k,
+                "k": formats.figure(least_k),
             },
         ),
         Table(
@@ -284,7 +295,7 @@ def report(run: Run) -> Report:
             "Measured fooling rates beside the prediction and the bounds.",
             theory_table(rows, budgets, delta),
             lead
-            | {"L2 radius": fixed("radius"), "Measured": percent("measured")}
+            | {"L2 radius": fixed("radius"), "Measured": formats.figure(percent("measured"))}
             | {words: percent(name) for name, (words, _) in THEORY.items()},
             folded=True,
         ),
@@ -296,11 +307,13 @@ def report(run: Run) -> Report:
     ]
     results = {"results": table.to_dict("records"), "smallest_k": smallest.to_dict("records")}
     if len(aimed := pools(run.samples)):
-        groups = aimed.groupby(viability.SUBSPACE, sort=False)["distance"]
+        groups = aimed.groupby(viability.SUBSPACE, sort=False)
         targeted = groups.agg(
-            success=lambda d: np.isfinite(d).mean(), radius=lambda d: quantile(d, rate).value
+            success=("distance", lambda d: np.isfinite(d).mean()),
+            radius=("distance", lambda d: quantile(d, rate).value),
+            loose=("loose", "any"),
         ).reset_index()
-        columns = lead | {"Reached": percent("success"), f"Radius for {rate:.0%}": _radius("radius")}
+        columns = lead | figures({"Reached": percent("success"), f"Radius for {rate:.0%}": _radius("radius")})
         sections.append(
             Section(
                 "Targeted attacks", [Table("targeted", "Pooled over targets and draws.", targeted, columns)]

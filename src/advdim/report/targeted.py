@@ -11,10 +11,22 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
 from advdim.analysis import curves, targeted
+from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.bounds.quantile import show
 from advdim.plots import style
+from advdim.report import formats
 from advdim.report.blocks import Plot, Section, Table
-from advdim.report.formats import distance, distance_interval, fixed, interval, network_columns, percent, text
+from advdim.report.formats import (
+    distance,
+    distance_interval,
+    figures,
+    fixed,
+    interval,
+    network_columns,
+    percent,
+    text,
+    with_mark,
+)
 
 LABELLED = 12  # classes up to which a legend or the cells of a heat map are written out
 
@@ -30,7 +42,7 @@ def bundle_figure(best: pd.DataFrame, names: Sequence[str]) -> Figure:
             shade = style.color(place) if len(targets) <= len(style.PALETTE) else shades[place]
             (lines[target],) = panel.plot(grid, share, color=shade, linewidth=1, drawstyle="steps-post")
         style.rate_axes(panel, grid, "MSE", "Success toward the target", curves.RATE)
-        panel.set_title(f"{network['resolution']} px")
+        panel.set_title(marked(f"{network['resolution']} px", is_loose(targeted.targeted(rows))))
     if len(targets) <= LABELLED:
         figure.legend(
             lines.values(), [style.literal(names[t], 20) for t in lines], loc="outside lower center", ncols=5
@@ -49,7 +61,7 @@ def case_figure(best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> Figure
             grid,
             shares.mean(0) if case == "average" else shares.min(0),
             color=shade,
-            label=label,
+            label=marked(label, is_loose(targeted.targeted(rows))),
             drawstyle="steps-post",
         )
     style.rate_axes(axes, grid, "MSE", f"Targeted success, {case} case", curves.RATE)
@@ -73,7 +85,7 @@ def heat_figure(pairs: pd.DataFrame, names: Sequence[str]) -> Figure:
         )
         figure.colorbar(image, shrink=0.8)
         title = "MSE90" if column == "mse90" else f"Success at MSE {pairs['budget'].iloc[0]:.1e}"
-        panel.set(title=title, xlabel="Target", ylabel="Source")
+        panel.set(title=marked(title, is_loose(pairs)), xlabel="Target", ylabel="Source")
         panel.grid(False)
         for setter, classes, turn in (
             (panel.set_xticks, counts.columns, 90),
@@ -116,7 +128,7 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
         about = network | {"budget": budget}
         per_target.append(targeted.target_table(group, budget).assign(**about))
         per_pair.append(targeted.pair_table(group, budget).assign(**about))
-        risks.append(about | {"risk": per_target[-1]["risk"].mean()})
+        risks.append(about | {"risk": per_target[-1]["risk"].mean()} | loose_column(per_target[-1]))
     targets, pairs = (pd.concat(parts, ignore_index=True) for parts in (per_target, per_pair))
     targets["target_name"] = [names[i] for i in targets["target"]]
     pairs = pairs.assign(
@@ -127,11 +139,10 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
     lead = network_columns(overhead)
     cases = {
         "Case": text("case"),
-        "U": distance_interval("u"),
-        "T": distance_interval("t"),
-        "T - U": interval("gap"),
-        "T / U": interval("ratio", ".2f"),
+        "U": formats.figure(distance_interval("u"), "u_loose"),
+        "T": formats.figure(distance_interval("t"), "t_loose"),
     }
+    cases |= figures({"T - U": interval("gap"), "T / U": interval("ratio", ".2f")})
     blocks: list[str | Table | Plot] = [
         Table(
             "overhead",
@@ -143,20 +154,23 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
         ),
     ]
     if len(best):
+        aimed = targeted.targeted(best)
         blocks += [
             Plot(
                 "targets",
-                "Success toward each target, among images neither labelled nor predicted as it.",
+                with_mark(
+                    "Success toward each target, among images neither labelled nor predicted as it.", aimed
+                ),
                 partial(bundle_figure, best, names),
             ),
             Plot(
                 "targets_average",
-                "The mean of the targets' curves.",
+                with_mark("The mean of the targets' curves.", aimed),
                 partial(case_figure, best, overhead, "average"),
             ),
             Plot(
                 "targets_worst",
-                "The lowest of the targets' curves at each MSE.",
+                with_mark("The lowest of the targets' curves at each MSE.", aimed),
                 partial(case_figure, best, overhead, "worst"),
             ),
         ]
@@ -165,24 +179,28 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
             f"Source by target at {network['resolution']} px. Numbers count the images in a cell; a blank "
             "cell has none, or did not reach 90%."
         )
-        blocks.append(Plot(f"pairs_{network['resolution']}", caption, partial(heat_figure, own, names)))
+        blocks.append(
+            Plot(f"pairs_{network['resolution']}", with_mark(caption, own), partial(heat_figure, own, names))
+        )
     at = {"At MSE": fixed("budget", ".2e")}
+    outcomes = (
+        figures({"MSE90": distance_interval("mse90")})
+        | at
+        | figures({"ASR": percent("asr"), "Risk": percent("risk")})
+    )
     blocks += [
         Table(
             "targeted_risk",
             "Targeted risk, averaged over sources and targets with equal weight.",
             pd.DataFrame(risks),
-            lead | at | {"Risk": percent("risk")},
+            lead | at | figures({"Risk": percent("risk")}),
             folded=True,
         ),
         Table(
             "targets",
             "Each target's pool, MSE90, success and risk.",
             targets,
-            lead
-            | {"Target": text("target_name"), "Pool": text("pool"), "MSE90": distance_interval("mse90")}
-            | at
-            | {"ASR": percent("asr"), "Risk": percent("risk")},
+            lead | {"Target": text("target_name"), "Pool": text("pool")} | outcomes,
             folded=True,
         ),
         Table(
@@ -194,10 +212,9 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
                 "Source": text("source_name"),
                 "Target": text("target_name"),
                 "Pool": text("count"),
-                "MSE90": distance("mse90"),
             }
-            | at
-            | {"ASR": percent("asr"), "Risk": percent("risk")},
+            | outcomes
+            | figures({"MSE90": distance("mse90")}),
             folded=True,
         ),
     ]

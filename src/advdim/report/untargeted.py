@@ -8,11 +8,24 @@ import pandas as pd
 
 from advdim.analysis import curves
 from advdim.analysis.comparison import pgd_table
+from advdim.analysis.loose import marked
 from advdim.bounds.quantile import show
 from advdim.plots import style
 from advdim.report import formats
 from advdim.report.blocks import Cell, Plot, Section, Table
-from advdim.report.formats import distance, distance_interval, fixed, interval, network_columns, percent, text
+from advdim.report.challenges import is_challenged, left_out
+from advdim.report.formats import (
+    distance,
+    distance_interval,
+    figure,
+    figures,
+    fixed,
+    interval,
+    network_columns,
+    percent,
+    text,
+)
+from advdim.runs.run import Run
 from advdim.settings.typed import NORM_NAMES
 
 
@@ -23,6 +36,7 @@ def statement(top: dict[str, Any], norm: str) -> str:
     images = "the images" if math.isnan(top["accuracy"]) else "the images that it gets right"
     size = f"with an MSE of {top['mse90']:.1e} (L2 radius {top['radius90']:.2g}, PSNR {top['psnr90']:.0f} dB)"
     size = size if norm == "l2" else f"of {top['distance90']:.3g} in the {NORM_NAMES[norm]} norm"
+    size = marked(size, top["loose"])
     return f"At {top['resolution']} px, a change {size} fools {formats.network_name(top)} on 90% of {images}."
 
 
@@ -35,18 +49,20 @@ def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
     mse90 = distance_interval("mse90")
     columns: dict[str, Cell] = network_columns(table) | {"Accuracy": formats.accuracy()}
     columns |= {} if short else {"Attacked": text("attacked")}
-    columns |= {"Fooled": percent("success")}
-    columns |= {
+    found = {"Fooled": percent("success")}
+    found |= {
         "MSE90 (95% interval)": lambda row: (
             f"{formats.BEST} " * bool(star and row["most_robust"]) + mse90(row)
         )
     }
-    columns |= {"L2 radius": fixed("radius90"), "PSNR, dB": fixed("psnr90", ".1f")}
+    found |= {"L2 radius": fixed("radius90"), "PSNR, dB": fixed("psnr90", ".1f")}
     if norm != "l2":
-        columns[f"{NORM_NAMES[norm]} at 90%"] = fixed("distance90")
+        found[f"{NORM_NAMES[norm]} at 90%"] = fixed("distance90")
     if "mse90_8bit" in table:
-        columns["8-bit MSE90"] = distance("mse90_8bit")
-    columns |= {} if short else {"Median MSE": distance("mse50"), "Mean steps": fixed("steps", ".0f")}
+        found["8-bit MSE90"] = distance("mse90_8bit")
+    found |= {} if short else {"Median MSE": distance("mse50")}
+    columns |= figures(found)
+    columns |= {} if short else {"Mean steps": fixed("steps", ".0f")}
     caption = "MSE90 is the least MSE that fools 90% of the correctly classified images."
     caption += (
         f" {formats.BEST} marks the most robust network at each resolution, chosen on validation images."
@@ -62,7 +78,7 @@ def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
 def grid_table(table: pd.DataFrame) -> Table:
     """A row for each network and a pair of columns for each resolution, as the paper lays it out."""
     wide = table.pivot_table(
-        ["accuracy", "at_chance", "mse90", "most_robust"],
+        ["accuracy", "at_chance", "mse90", "most_robust", "loose"],
         ["model", "regime"],
         "resolution",
         sort=False,
@@ -72,34 +88,45 @@ def grid_table(table: pd.DataFrame) -> Table:
     wide.columns = [f"{name}_{resolution}" for name, resolution in wide.columns]
     columns: dict[str, Cell] = {"Model": text("model"), "Regime": text("regime")}
 
-    def marked(r: int) -> Cell:
+    def starred(r: int) -> Cell:
         return lambda row: (
             f"{formats.BEST} " * (row[f"most_robust_{r}"] is True)
             + ("n/a" if pd.isna(row[f"mse90_{r}"]) else show(row[f"mse90_{r}"]))
         )
 
     for r in sorted(table["resolution"].unique()):
-        columns |= {f"SAcc {r}": formats.accuracy(f"_{r}"), f"MSE90 {r}": marked(r)}
+        columns |= {f"SAcc {r}": formats.accuracy(f"_{r}"), f"MSE90 {r}": figure(starred(r), f"loose_{r}")}
     caption = (
         f"Accuracy and MSE90 by resolution. {formats.BEST} marks the most robust network, chosen on "
         "validation images."
     )
+    wide["loose"] = wide.filter(like="loose_").eq(True).any(axis=1)
     return Table("grid", caption, wide.reset_index(), columns)
 
 
-def sections(rows: pd.DataFrame, best: pd.DataFrame, table: pd.DataFrame, norm: str) -> list[Section]:
-    """`rows` are all untargeted rows, and `best` those of the most robust networks."""
+def _where_challenged(run: Run, risks: pd.DataFrame) -> pd.DataFrame:
+    """AAcc is a robust accuracy at an L2 radius, so it stays only where the attack was challenged."""
+    in_l2 = run.summary["settings"]["norm"] == "l2"
+    kept = [in_l2 and is_challenged(run, risks[i : i + 1], eps) for i, eps in enumerate(risks["radius"])]
+    return risks.assign(aacc=risks["aacc"].where(kept)) if any(kept) else risks.drop(columns="aacc")
+
+
+def sections(run: Run, best: pd.DataFrame, table: pd.DataFrame) -> list[Section]:
+    """`best` are the untargeted rows of the most robust networks."""
+    rows, norm = curves.untargeted(run.samples), run.summary["settings"]["norm"]
     grid = style.log_grid(best["mse"])
     risks = curves.risk_table(
         rows, 10.0 ** np.arange(math.ceil(math.log10(grid[0])), math.ceil(math.log10(grid[-1])) + 1)
     )
+    labelled = "aacc" in risks
+    risks = _where_challenged(run, risks) if labelled else risks
     shares = {"asr": "ASR", "aacc": "AAcc", "risk_ci": "CI risk", "risk_pc": "PC risk", "risk_er": "ER risk"}
     risk_columns = network_columns(risks) | {
         "MSE": fixed("mse", ".0e"),
         "L2 radius": fixed("radius"),
         "PSNR, dB": fixed("psnr", ".0f"),
     }
-    risk_columns |= {heading: percent(name) for name, heading in shares.items() if name in risks}
+    risk_columns |= figures({heading: percent(name) for name, heading in shares.items() if name in risks})
     tables: list[str | Table | Plot] = [
         *([grid_table(table)] if _starred(table) else []),
         main_table(table, norm),
@@ -112,12 +139,17 @@ def sections(rows: pd.DataFrame, best: pd.DataFrame, table: pd.DataFrame, norm: 
             folded=True,
         ),
     ]
+    if labelled and ("aacc" not in risks or risks["aacc"].isna().any()):
+        tables.append(left_out("each L2 radius that has no AAcc here", "l2"))
     result = [Section("Tables", tables)]
     if "mse_pgd" in rows and len(pgd := pgd_table(rows)):
-        columns = network_columns(pgd) | {"MSE90": distance("first"), "PGD's MSE90": distance("second")}
+        columns = network_columns(pgd) | {
+            "MSE90": figure(distance("first")),
+            "PGD's MSE90": distance("second"),
+        }
         columns |= {
-            "PGD overstates by": interval("ratio", ".2f"),
-            "On a typical image": interval("typical", ".2f"),
+            "PGD overstates by": figure(interval("ratio", ".2f")),
+            "On a typical image": figure(interval("typical", ".2f")),
         }
         caption = (
             "The paper's PGD on the same images, as a multiple of the MSE found here, with paired 95% "

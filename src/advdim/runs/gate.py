@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from advdim.analysis import bootstrap, chance
-from advdim.analysis.budgets import least_distances
+from advdim.analysis.budgets import strongest
 from advdim.analysis.comparison import paired_results, paired_rows
 from advdim.analysis.curves import RATE, correct, source_class, untargeted
+from advdim.analysis.loose import is_loose, marked
 from advdim.bounds.budget import robust_share
 from advdim.bounds.quantile import quantile
 from advdim.errors import InputError
@@ -45,10 +46,18 @@ class Condition:
     resolution: int | None = None
     model: str | None = None
     eps: float | None = None
+    loose: bool = False  # its value is a loose figure
 
 
 def _at_least(name: str, value: float, limit: float, reason: str) -> Condition:
     return Condition(name, value, limit, bool(value >= limit), reason)
+
+
+def _figure_at_least(name: str, value: float, limit: float, words: str, shown: str, loose: bool) -> Condition:
+    """For a value that rests on an attack. It is `shown` in the place that `words` leave for it."""
+    before, _, after = words.rpartition("{}")  # the last, since the name of a class may hold one too
+    reason = before + marked(shown, loose) + after
+    return replace(_at_least(name, value, limit, reason), loose=loose)
 
 
 def _unknown(name: str, limit: float, why: str) -> Condition:
@@ -78,14 +87,14 @@ def open_baseline(settings: Gating, folder: Path) -> Run | None:
     return baseline
 
 
-def judge(run: Run, settings: Gating, baseline: Run | None, *, loose: Collection[str]) -> dict[str, Any]:
-    """The summary's entry for the gate. For the `loose` models the default attack found no gradient."""
+def judge(run: Run, settings: Gating, baseline: Run | None, *, blind: Collection[str]) -> dict[str, Any]:
+    """The summary's entry for the gate. For the `blind` models the default attack had no usable gradient."""
     parts, conditions = run.by_model(), []
     for name, part in parts.items():
         whose = f"for {name}, " * (len(parts) > 1)
         conditions += [
             replace(c, model=name, reason=whose * (c.name != "failed_jobs") + c.reason)
-            for c in _of_model(part, settings, baseline, name in loose)
+            for c in _of_model(part, settings, baseline, name in blind)
         ]
     attack = run.summary["settings"]
     failed = [condition for condition in conditions if not condition.passed]
@@ -102,16 +111,19 @@ def judge(run: Run, settings: Gating, baseline: Run | None, *, loose: Collection
         ]
         reason = "for every model and " * (len(parts) > 1) + "at every resolution, "
         reason += ", and ".join(filter(None, asked)) or "the model is above chance"
+        reason = marked(reason, any(condition.loose for condition in conditions))
     verdict = {"passed": not failed, "reason": reason, "fail_under": settings.fail_under}
     return verdict | {"conditions": [asdict(condition) for condition in conditions]}
 
 
-def _of_model(run: Run, settings: Gating, baseline: Run | None, loose: bool) -> Iterator[Condition]:
-    yield from _evidence(run, settings, loose)
+def _of_model(run: Run, settings: Gating, baseline: Run | None, blind: bool) -> Iterator[Condition]:
+    yield from _evidence(run)
     if run.summary["failures"]:
         return
+    if settings.gates_robustness:
+        yield from _tightness(untargeted(run.samples), settings, blind)
     for resolution, rows in untargeted(run.samples).groupby("resolution"):
-        found = list(_of_rung(_strongest(rows), settings, run.summary["data"]))
+        found = list(_of_rung(rows, settings, run.summary["data"]))
         if settings.min_robust_accuracy is not None:
             found += _robust_accuracy(rows, settings.min_robust_accuracy, run.summary)
         found += _against(baseline, run, resolution) if baseline else []
@@ -120,7 +132,7 @@ def _of_model(run: Run, settings: Gating, baseline: Run | None, loose: bool) -> 
         )
 
 
-def _evidence(run: Run, settings: Gating, loose: bool) -> Iterator[Condition]:
+def _evidence(run: Run) -> Iterator[Condition]:
     data, failed = run.summary["data"], len(run.summary["failures"])
     why = "".join(
         f", such as {name} ({reason})" for name, reason in list(run.summary["failures"].items())[:1]
@@ -133,14 +145,36 @@ def _evidence(run: Run, settings: Gating, loose: bool) -> Iterator[Condition]:
         yield _at_least(
             name, value, limit, "too little evidence: " * (value < limit) + words.format(value, limit)
         )
-    if settings.gates_robustness and not settings.allow_black_box:
-        words = "no gradient, so its distances are loose (see --allow-black-box)" if loose else "a gradient"
-        yield _at_least("gradient", int(not loose), 1, f"the model gives {words}")
 
 
-def _strongest(rows: pd.DataFrame) -> pd.DataFrame:
-    """Each photo with the least MSE that any attack found, so that a choice of attack can only tighten."""
-    return rows.assign(mse=np.fmin(rows["mse"], rows["mse_default"])) if "mse_default" in rows else rows
+def _judged(rows: pd.DataFrame, settings: Gating) -> dict[str, pd.DataFrame]:
+    """The rows as the gate reads them, for each column that it reads."""
+    return {column: strongest(rows, column) for column in judged_norms(settings, "l2")}
+
+
+def _holds(name: str, passed: bool, reason: str) -> Condition:
+    return Condition(name, 1 if passed else 0, 1, passed, reason)
+
+
+def _tightness(rows: pd.DataFrame, settings: Gating, blind: bool) -> Iterator[Condition]:
+    """A loose figure fails under the name of its cause, since only a missing gradient can be waived."""
+    loose = any(map(is_loose, _judged(rows, settings).values()))
+    if loose and blind:
+        if not settings.allow_black_box:
+            words = (
+                "the model gives no gradient to rely on, so its distances are loose (see --allow-black-box)"
+            )
+            yield _holds("gradient", False, words)
+        return
+    if not settings.allow_black_box:
+        yield _holds("gradient", True, "no figure rests on a missing gradient")
+    if loose:
+        words = (
+            "its figures are loose: they were still falling when the effort ran out (try --effort thorough)"
+        )
+        yield _holds("settled", False, f"the model cannot be judged, as {words}")
+    else:
+        yield _holds("settled", True, "no figure was still falling when the attack ended")
 
 
 def _of_rung(rows: pd.DataFrame, settings: Gating, data: dict[str, Any]) -> Iterator[Condition]:
@@ -155,13 +189,15 @@ def _of_rung(rows: pd.DataFrame, settings: Gating, data: dict[str, Any]) -> Iter
         else:
             yield _unknown("accuracy", settings.min_accuracy, "the photos have no labels")
     if settings.gates_robustness and len(right):
-        judged = {"mse": right["mse"], "distance": least_distances(right)}
-        fooled = min(float(np.isfinite(judged[column]).mean()) for column in judged_norms(settings, "l2"))
-        words = f"the attack fooled {fooled:.0%} of the photos"
+        judged = _judged(right, settings)
+        fooled = min(float(np.isfinite(own[column]).mean()) for column, own in judged.items())
+        words = "the attack fooled {} of the photos"
         words += ", so MSE90 was not reached, which is no proof of robustness" * (fooled < RATE)
-        yield _at_least("fooled", fooled, RATE, words)
+        yield _figure_at_least(
+            "fooled", fooled, RATE, words, f"{fooled:.0%}", any(map(is_loose, judged.values()))
+        )
     if settings.fail_under:
-        yield _mse90(rows, settings.fail_under, data)
+        yield _mse90(strongest(rows, "mse"), settings.fail_under, data)
 
 
 def _robust_accuracy(rows: pd.DataFrame, limit: float, summary: dict[str, Any]) -> Iterator[Condition]:
@@ -170,11 +206,13 @@ def _robust_accuracy(rows: pd.DataFrame, limit: float, summary: dict[str, Any]) 
     if not data["labelled"]:
         yield _unknown("robust_accuracy", limit, "the photos have no labels")
         return
-    distances = np.append(least_distances(rows), np.zeros(data["unreadable"]))
+    rows = strongest(rows)
+    distances = np.append(rows["distance"], np.zeros(data["unreadable"]))
     for eps in settings["eps"]:
         share, budget = robust_share(distances, eps).value, show_budget(eps, settings["norm"])
-        words = f"robust accuracy at {budget} is {share:.1%}, and must be at least {limit:.1%}"
-        yield replace(_at_least("robust_accuracy", share, limit, words), eps=eps)
+        words = f"robust accuracy at {budget} is {{}}, and must be at least {limit:.1%}"
+        condition = _figure_at_least("robust_accuracy", share, limit, words, f"{share:.1%}", is_loose(rows))
+        yield replace(condition, eps=eps)
 
 
 def _discernment(rows: pd.DataFrame, names: list[str]) -> Condition:
@@ -207,9 +245,8 @@ def _mse90(rows: pd.DataFrame, limit: float, data: dict[str, Any]) -> Condition:
         value, over = rest, f"all photos outside {shown}, which the model favors,"
     if math.isinf(value):
         return _unknown("mse90", limit, "the attack did not reach it")
-    return _at_least(
-        "mse90", value, limit, f"MSE90 over {over} is {value:.2e}, and must be at least {limit:.2e}"
-    )
+    words = f"MSE90 over {over} is {{}}, and must be at least {limit:.2e}"
+    return _figure_at_least("mse90", value, limit, words, f"{value:.2e}", is_loose(rows))
 
 
 def _shared_measure(baseline: Run, run: Run) -> str | None:
@@ -229,7 +266,7 @@ def _unfavored_pairs(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 
 def _against(baseline: Run, run: Run, resolution: int) -> Iterator[Condition]:
     """The model fails where the whole paired interval lies on the worse side, so a value is its upper end."""
-    old, new = (_strongest(r[r["resolution"] == resolution]) for r in pairing.identified(baseline, run))
+    old, new = (strongest(r[r["resolution"] == resolution], "mse") for r in pairing.identified(baseline, run))
     if not len(old):
         yield _unknown("baseline_photos", LEAST_SHARE, "the baseline was not measured at this resolution")
         return
@@ -243,11 +280,14 @@ def _against(baseline: Run, run: Run, resolution: int) -> Iterator[Condition]:
     result = paired_results(pairs if any(labelled) else _unfavored_pairs(old, new), column or "mse")
     few = f"an interval needs {bootstrap.LEAST_IMAGES} photos that both models get right and the attack fools"
 
-    def unless_worse(name: str, key: str, limit: float, words: str, spec: str) -> Condition:
+    def unless_worse(
+        name: str, key: str, limit: float, words: str, spec: str, loose: bool = False
+    ) -> Condition:
         value, low, high = (result[key + end] for end in ("", "_low", "_high"))
         if math.isinf(high):
             return _unknown(name, limit, few if math.isinf(low) else "the attack failed on too many photos")
-        return _at_least(name, high, limit, words.format(f"{value:{spec}} ({low:{spec}} to {high:{spec}})"))
+        shown = f"{value:{spec}} ({low:{spec}} to {high:{spec}})"
+        return _figure_at_least(name, high, limit, words, shown, loose)
 
     if all(labelled):
         words = f"accuracy is {result['accuracy_second']:.1%} against the baseline's "
@@ -265,4 +305,6 @@ def _against(baseline: Run, run: Run, resolution: int) -> Iterator[Condition]:
         ("baseline_robustness", "typical", f"the typical photo's {size}"),
         ("baseline_at_90", "ratio", f"the {size} that fools 90%"),
     ):
-        yield unless_worse(name, key, SAME_WITHIN, f"{what} is {{}} times the baseline's{aside}", ".2f")
+        yield unless_worse(
+            name, key, SAME_WITHIN, f"{what} is {{}} times the baseline's{aside}", ".2f", is_loose(pairs)
+        )

@@ -13,6 +13,7 @@ import pandas as pd
 
 from advdim import storage
 from advdim.errors import InputError, first_line
+from advdim.runs.upgrade import upgraded
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,7 +118,7 @@ def write_run(folder: Path, kind: str, summary: dict[str, Any], tables: dict[str
     packages = ("advdim", "torch", "torchvision", "timm", "numpy", "pillow")
     versions = {name: version(name) for name in packages} | {"python": platform.python_version()}
     versions["attack"] = str(REVISIONS["attack"])
-    tables = {name: rows for name, rows in tables.items() if len(rows)}
+    summary, tables = upgraded(summary, {name: rows for name, rows in tables.items() if len(rows)})
     for name, rows in tables.items():
         write_rows(folder / f"{name}.parquet", rows)
     replace_outputs(folder, "rows", [folder / f"{name}.parquet" for name in tables])
@@ -159,8 +160,7 @@ def open_run(folder: str | Path) -> Run:
     folder = Path(folder).expanduser()
     summary = read_summary(folder)
     try:
-        return Run(
-            folder, summary, {name: pd.read_parquet(folder / f"{name}.parquet") for name in summary["tables"]}
-        )
+        tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in summary["tables"]}
     except (OSError, ValueError) as error:
         raise InputError(f"The rows in {folder} cannot be read: {first_line(error)}") from error
+    return Run(folder, *upgraded(summary, tables))

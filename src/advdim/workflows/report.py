@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from advdim.errors import InputError
-from advdim.report.build import write_report
+from advdim.report.build import rewrite_report
 from advdim.report.comparison import compare_runs
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run, open_run, write_run
@@ -24,8 +24,8 @@ def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
             raise InputError(f"{folder} already holds a run. Choose another folder with --out.")
     else:
         with claimed(runs[0].folder, runs[0].summary["kind"], finished=True) as claim:
-            run = write_report(replace(open_run(claim.folder), folder=claim.draft))
+            run = rewrite_report(replace(open_run(claim.folder), folder=claim.draft))
             claim.commit()
             return replace(run, folder=claim.folder)
     with claimed(folder, summary["kind"]) as claim:
-        return claim.publish(write_report(write_run(claim.draft, summary["kind"], summary, tables)))
+        return claim.publish(rewrite_report(write_run(claim.draft, summary["kind"], summary, tables)))

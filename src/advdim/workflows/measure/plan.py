@@ -23,7 +23,7 @@ class Measurement:
     subject: Subject
     tuning: Job | None
     attacks: list[Job]  # with the user's method
-    judged: dict[str, list[Job]]  # the default attack, by the column that a gate reads. It may be `attacks`
+    judged: dict[str, list[Job]]  # the default attack, by the column that it fills. It may be `attacks`
     certificates: list[Job]
 
     @property
@@ -60,9 +60,14 @@ def jobs_for(
         if gate.is_default_attack(settings.model_dump(), norm):
             return attacks
         default = settings.model_copy(update=gate.DEFAULT_ATTACK | {"norm": norm})
+        if settings.effort == "thorough":  # or nothing that the user can ask for would tighten a loose figure
+            default = default.model_copy(update={"effort": "thorough"})
         recipe = attacking.recipe_of(default, budgets=budgets if norm == settings.norm else ())
-        return attacking.attack_jobs(*given, recipe, purpose=f"Gate in {norm}")
+        return attacking.attack_jobs(*given, recipe, purpose=f"Default attack in {norm}")
 
-    judged = {column: by_default(norm) for column, norm in gate.judged_norms(settings, settings.norm).items()}
+    norms = gate.judged_norms(settings, settings.norm)
+    if budgets and settings.method != "auto":  # only the default attack challenges a robust accuracy
+        norms["distance"] = settings.norm
+    judged = {column: by_default(norm) for column, norm in norms.items()}
     certificates = certify_jobs(*given, settings.smoothing, settings.seed) if settings.smoothing else []
     return Measurement(subject, tuning, attacks, judged, certificates)

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from advdim import devices
+from advdim.analysis.loose import is_loose
 from advdim.attacks.algorithms.registry import Method
-from advdim.attacks.findings import loose
 from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import Pool, execute
@@ -22,6 +22,8 @@ from advdim.workflows.measure.defense import defended
 from advdim.workflows.measure.plan import Measurement, jobs_for
 from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.target.target import Target
+
+NO_USABLE_GRADIENT = {"no_gradient", "misleading", "masked"}  # the findings that --allow-black-box accepts
 
 
 def measure_into(
@@ -65,7 +67,7 @@ def measure_into(
     }
     summary = accounts[models[0].name] | {
         "device": devices.describe(models[0].device),
-        "networks": list(map(_diagnostics, networks)),
+        "networks": [_diagnostics(network, settings) for network in networks],
         "failures": failures,
     }
     if settings.smoothing:
@@ -75,12 +77,8 @@ def measure_into(
     run = write_run(folder, "measure", summary, _tables(folder, models, networks))
     if not settings.gated:
         return run
-    blind = {
-        network.subject.model
-        for network in networks
-        if loose(attacking.diagnostics(network.subject, jobs) for jobs in network.judged.values())
-    }
-    verdict = gate.judge(run, settings, baseline, loose=blind)
+    blind = {network.subject.model for network in networks if _is_blind(network, settings)}
+    verdict = gate.judge(run, settings, baseline, blind=blind)
     return replace(run, summary=run.summary | {"gate": plain(verdict)})
 
 
@@ -98,9 +96,19 @@ def _skipped(networks: list[Measurement]) -> dict[str, str]:
     return {name: why for job in jobs for name, why in job.notes["skipped"].items()}
 
 
-def _diagnostics(network: Measurement) -> dict[str, Any]:
+def _is_blind(network: Measurement, settings: MeasureSettings) -> bool:
+    """Whether an attack that the gate reads had no usable gradient."""
+    jobs = [job for column in gate.judged_norms(settings, settings.norm) for job in network.judged[column]]
+    return not NO_USABLE_GRADIENT.isdisjoint(attacking.diagnostics(network.subject, jobs)["findings"])
+
+
+def _diagnostics(network: Measurement, settings: MeasureSettings) -> dict[str, Any]:
     step = {"pgd_step": network.tuning.notes["step"]} if network.tuning and network.tuning.done else {}
-    return attacking.diagnostics(network.subject, network.attacks) | step
+    entry = attacking.diagnostics(network.subject, network.attacks) | step
+    default = network.judged.get("distance", network.attacks)
+    if default is not network.attacks:
+        entry["challenged"] = list(settings.eps or ()) if all(job.done for job in default) else []
+    return entry
 
 
 def _tables(folder: Path, models: list[Target], networks: list[Measurement]) -> dict[str, pd.DataFrame]:
@@ -117,12 +125,14 @@ def _tables(folder: Path, models: list[Target], networks: list[Measurement]) -> 
 
 
 def _rows(network: Measurement) -> pd.DataFrame:
-    """With what the default attack found, where a gate ran it beside another."""
+    """With what the default attack found, where it ran beside another."""
     rows = results.gather(network.attacks)
     for column, jobs in network.judged.items():
         if jobs is not network.attacks and len(rows) and len(found := results.gather(jobs)):
             default = rows["file"].map(found.drop_duplicates("file").set_index("file")[column])
             rows[f"{column}_default"] = default.where(rows["target"].isna())
+            if "loose" in found:
+                rows[f"{column}_default_loose"] = rows["target"].isna() & is_loose(found)
     return rows
 
 

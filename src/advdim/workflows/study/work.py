@@ -117,7 +117,8 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     finished = _whole(networks_of(plan), lambda n: n.validation + n.untargeted)
     validation = _with_seed(results.stacked([results.gather(n.validation) for n in finished]), plan.seed)
     chosen = {n.subject.resolution: (n.subject.model, n.subject.regime) for n in finished}
-    chosen |= most_robust(validation) if len(validation) else {}
+    if len(validation):
+        chosen |= most_robust(validation, results.stacked([results.gather(n.untargeted) for n in finished]))
     best = [n for n in finished if chosen[n.subject.resolution] == (n.subject.model, n.subject.regime)]
     aimed = finished if settings.targeted_networks == "all" else best
     later = [job for n in aimed for job in n.targeted] + [job for jobs in extras.values() for job in jobs]
