@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.text import Text
 from releases import Colors, blank_figures, measure, unmet  # noqa: F401
 
 import advdim
@@ -26,7 +27,7 @@ CLEAN = re.compile(
 )
 AXES = {"risks": {"MSE", "L2 radius", "PSNR, dB"}, "bounds": {"MSE for 90% at λ"}, "pgd": {"PGD's MSE90"}}
 NO_ATTACK = re.compile(
-    r"(settings|classes|dataset|training|diagnostics|audits|viability|theory|ladder)(_model\d)?"
+    r"(settings|classes|dataset|training|diagnostics|audits|viability|theory|universal|ladder)(_model\d)?"
 )
 
 
@@ -64,6 +65,8 @@ def assert_all_marked(run):
     for name, plot in blocks(run, Plot).items():
         if not NO_ATTACK.fullmatch(name) and not name.startswith("localization"):
             assert MARK in plot.caption, name
+            if not name.startswith("gallery"):  # a saved figure has no caption
+                assert any(MARK in text.get_text() for text in plot.draw().findobj(Text)), name
     answer = run.summary["answer"]
     assert answer.count(WHAT_LOOSE_MEANS) == 1 and MARK in answer.partition(WHAT_LOOSE_MEANS)[0]
     assert MARK in " ".join(run.summary["short_table"][-1])

@@ -109,7 +109,7 @@ def test_the_spot_check_exposes_a_wasteful_attack_and_leaves_its_distances(few_p
 
     run = advdim.measure(contrast, few_photos / "red", out=tmp_path / "run", resolutions=8, method=extreme)
     assert run.samples["mse"].min() > 0.25 and "outdone" in run.summary["networks"][0]["findings"]
-    assert "far smaller changes may be enough" in run.summary["answer"]
+    assert "(loose) levels" in run.summary["answer"]
 
 
 def test_the_gate(command, color_model, few_photos, tmp_path):

@@ -32,7 +32,7 @@ def chance_level(labels: ArrayLike, predictions: ArrayLike, outputs: float = mat
 
 
 def near_chance(labels: ArrayLike, predictions: ArrayLike, outputs: float = math.inf) -> bool:
-    hits, chance = np.equal(labels, predictions), chance_level(labels, predictions, outputs)
+    hits, chance = np.asarray(labels) == np.asarray(predictions), chance_level(labels, predictions, outputs)
     right, count = int(hits.sum()), len(hits)
     if right > max(2, 2 * chance * count) and bdtrc(right - 1, count, chance) < BEYOND_DOUBT:
         return False
@@ -41,7 +41,7 @@ def near_chance(labels: ArrayLike, predictions: ArrayLike, outputs: float = math
 
 def at_chance(labels: ArrayLike, predictions: ArrayLike) -> bool:
     """Near chance, or above it by no more than luck gives to shuffled predictions."""
-    (true, said), hits = _shares(labels, predictions), np.equal(labels, predictions)
+    (true, said), hits = _shares(labels, predictions), np.asarray(labels) == np.asarray(predictions)
     chance = chance_level(labels, predictions)
     variance = max(0.0, chance + chance**2 - float((true * said) @ (true + said))) / len(hits)
     lucky = true.max() < 1 and hits.mean() - chance <= SIGNIFICANT * math.sqrt(variance)

@@ -90,7 +90,8 @@ def share_over_seeds(rows: pd.DataFrame, hits: ArrayLike) -> Estimate:
     estimates = []
     for part in each_seed(rows.assign(hit=np.asarray(hits, bool))):
         share = np.array(part["hit"].mean())
-        estimates.append(Estimate(float(share), *map(float, share_band(share, len(part)))))
+        low, high = share_band(share, len(part))
+        estimates.append(Estimate(float(share), float(low), float(high)))
     return _averaged(rows, estimates, log=False)
 
 
