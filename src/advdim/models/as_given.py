@@ -62,7 +62,8 @@ def adapts(model: Model, given: Snapshot, image: Tensor) -> bool:
         return False
     # A cache or a count of calls changes no answer. An optimizer may be left over from training.
     with suppress(Exception):  # the attack's diagnosis will say why
-        batch = torch.cat([image, torch.rand_like(image)])
+        # Some learn from batches only. Others are spared a new shape, for which a GPU plans new kernels.
+        batch = torch.cat([image, torch.rand_like(image)]) if given.holds(Optimizer) else image
         first, second = _scores(model, batch), _scores(model, batch)
         if given.attributes_changed() and not torch.allclose(first, second, equal_nan=True):
             return True
