@@ -18,7 +18,7 @@ from advdim import devices
 from advdim.attacks import attacker
 from advdim.attacks.auto import Scope
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine import copies, folding, lanes, queue
+from advdim.attacks.engine import copies, folding, queue, stepping
 
 GPU = torch.device("cuda")
 
@@ -41,15 +41,15 @@ def main(name: str, source: str, px: str, count: str = "2000") -> None:
         mock.patch.multiple(copies, never_waits=lambda *_: True, half_precision=lambda *_: torch.float16),
         mock.patch.object(copies, "_autocast", lambda model, dtype: model),
         mock.patch.object(folding, "halved", rounding),
-        mock.patch.object(lanes.Network, "pool", "pool"),
-        mock.patch.object(lanes, "record", lambda work, *_: SimpleNamespace(replay=work)),
+        mock.patch.object(stepping.Network, "pool", "pool"),
+        mock.patch.object(stepping, "record", lambda work, *_: SimpleNamespace(replay=work)),
     ):
         ready, x, labels = (
             attacker.Attacker(work.model, work.images, attacks=int(count)),
             work.images,
             work.labels,
         )
-        ledger = ready.run(
+        results = ready.run(
             x,
             labels,
             labels < 0,
@@ -62,7 +62,7 @@ def main(name: str, source: str, px: str, count: str = "2000") -> None:
     print(f"Slot-steps run over those needed: {counts['slot-steps'] / counts['needed']:.2f}")
     print(f"Batch shapes: {sorted(shapes)}")
     print(f"Images with a float32 gradient: at most {counts['float32 searches'] / len(x):.1%}")
-    print(f"Steps one after another: {counts['steps']}, for {ledger.steps.mean():.1f} an image")
+    print(f"Steps one after another: {counts['steps']}, for {results.steps.mean():.1f} an image")
 
 
 if __name__ == "__main__":

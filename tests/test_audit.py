@@ -151,7 +151,7 @@ def test_a_wrong_gradient_that_cannot_be_repaired_is_called_loose(monkeypatch):
 def test_a_report_keeps_the_smaller_examples_of_its_spot_check(tmp_path, monkeypatch):
     """With no starts but the clean image, only the spot check can find the short way."""
     monkeypatch.setattr("advdim.attacks.auto.Restarts.__call__", only_from_the_clean_image())
-    monkeypatch.setattr("advdim.attacks.auto._gradient_free", lambda ledger, rows: None)
+    monkeypatch.setattr("advdim.attacks.auto._gradient_free", lambda results, rows: None)
     images, _ = shortcut(3)
     long_way = advdim.attack(Shortcut(), images).distance.numpy()
     run = advdim.measure(Shortcut(), images, out=tmp_path / "run", allow_chance=True, eight_bit=False)

@@ -11,7 +11,7 @@ from truth import convnet, on_grid
 
 import advdim
 from advdim.attacks import api
-from advdim.attacks.engine import copies, lanes
+from advdim.attacks.engine import copies, stepping
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
 
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a G
 @pytest.fixture
 def graphs(monkeypatch):
     """Those recorded. Even the tests' small networks are searched in float16."""
-    made, record = [], lanes.record
+    made, record = [], stepping.record
     monkeypatch.setattr(copies, "HALVE_FROM", 0)
-    monkeypatch.setattr(lanes, "record", lambda *what: (record(*what), made.append(what[2]))[0])
+    monkeypatch.setattr(stepping, "record", lambda *what: (record(*what), made.append(what[2]))[0])
     return made
 
 

@@ -12,7 +12,7 @@ import advdim
 from advdim import devices, subspaces
 from advdim.attacks import attacker
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine import copies, lanes, queue
+from advdim.attacks.engine import copies, queue, stepping
 
 SHAPE, GPU = (3, 12, 12), torch.device("cuda")
 RULES = [
@@ -43,8 +43,8 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(attacker, "slots_for", lambda device, *job: queue.slots_for(GPU, *job))
     monkeypatch.setattr(attacker, "batch_sizes", lambda device, slots: queue.batch_sizes(GPU, slots))
     monkeypatch.setattr(copies, "never_waits", lambda work, device: True)
-    monkeypatch.setattr(lanes.Network, "pool", "pool")
-    monkeypatch.setattr(lanes, "record", lambda *what: recordings.append(what) or Replayed(*what))
+    monkeypatch.setattr(stepping.Network, "pool", "pool")
+    monkeypatch.setattr(stepping, "record", lambda *what: recordings.append(what) or Replayed(*what))
     return recordings
 
 
@@ -125,7 +125,7 @@ def test_sizes_descend_and_fit_the_card(attacks, activations, kind):
 )
 def test_no_step_waits_for_the_host(options, monkeypatch):
     """On the meta device, reading a value raises, and so does a tensor that was left on the CPU."""
-    net, meta, stepped, lane = convnet(), torch.device("meta"), set(), lanes.Network.lane
+    net, meta, stepped, stepper = convnet(), torch.device("meta"), set(), stepping.Network.stepper
 
     def checked(self, rule, constraints, state):
         moved = {k: v.to(meta) for k, v in vars(constraints).items() if isinstance(v, subspaces.Subspace)}
@@ -136,9 +136,9 @@ def test_no_step_waits_for_the_host(options, monkeypatch):
                 type(constraints)(**vars(constraints) | moved),
                 state.map(lambda t: t.to(meta)),
             )
-        return lane(self, rule, constraints, state)
+        return stepper(self, rule, constraints, state)
 
-    monkeypatch.setattr(lanes.Network, "lane", checked)
+    monkeypatch.setattr(stepping.Network, "stepper", checked)
     model = (lambda x: net((7 * x).round() / 7)) if "rounds" in options else net
     run = advdim.robust_accuracy if "eps" in options else advdim.attack
     run(model, on_grid(3, *SHAPE), **{k: v for k, v in options.items() if k != "rounds"})
@@ -149,7 +149,7 @@ def test_a_model_that_cannot_be_recorded_still_runs(as_on_a_gpu, monkeypatch):
     def refuse(*_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(lanes, "record", refuse)
+    monkeypatch.setattr(stepping, "record", refuse)
     assert advdim.attack(convnet(), torch.rand(12, *SHAPE)).success.all()
 
 
@@ -224,7 +224,7 @@ def test_a_compiled_copy_is_used_only_if_it_works_and_agrees(fault, monkeypatch)
         return run
 
     monkeypatch.setattr(torch, "compile", compiled)
-    assert bool(copies._compiled(lanes.Network(convnet()), torch.rand(4, *SHAPE))) == (fault == 1)
+    assert bool(copies._compiled(stepping.Network(convnet()), torch.rand(4, *SHAPE))) == (fault == 1)
 
 
 def test_folding_keeps_the_outputs_or_is_dropped():

@@ -62,9 +62,9 @@ def test_8_bit_examples_lose_little_where_changes_span_many_levels(targeted):
 def test_the_images_that_decide_a_quantile_get_further_steps(monkeypatch):
     model, images = network(), digits()[0][:100]
     target = (model(images).argmax(1) + 3) % 10
-    monkeypatch.setattr(audit, "sample_of", lambda ledger, rows, count: rows[:1])
+    monkeypatch.setattr(audit, "sample_of", lambda results, rows, count: rows[:1])
     result = advdim.attack(model, images, target=target)
-    monkeypatch.setattr(auto, "_decisive", lambda ledger, rows, share: rows[:0])
+    monkeypatch.setattr(auto, "_decisive", lambda results, rows, share: rows[:0])
     without = advdim.attack(model, images, target=target)
     further = without.distance[result.steps > without.steps] / without.distance_at(0.9).value
     middle = without.distance_at(0.5).value / without.distance_at(0.9).value

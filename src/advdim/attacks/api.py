@@ -139,7 +139,7 @@ def run_attack(
                 truth = own if labels is None else labels[rows].to(where)
                 goal = truth if target is None else target[rows].to(where)
                 targeted = torch.full_like(goal, target is not None, dtype=torch.bool)
-                ledger = attacker.run(
+                results = attacker.run(
                     x,
                     goal,
                     targeted,
@@ -149,12 +149,12 @@ def run_attack(
                     scope=replace(scope, share=len(x) / count, verdict=shared(verdict)),
                     seed=seed,
                 )
-                verdict = ledger.notes.get("audit", verdict)
-                adversarial[rows] = (ledger.examples * 255).round() if keep_bytes else ledger.examples
-                distance[rows], steps[rows], prediction[rows] = ledger.distance, ledger.steps, own
-                mse[rows] = ledger.mse(x)
+                verdict = results.notes.get("audit", verdict)
+                adversarial[rows] = (results.examples * 255).round() if keep_bytes else results.examples
+                distance[rows], steps[rows], prediction[rows] = results.distance, results.steps, own
+                mse[rows] = results.mse(x)
                 attacked[rows] = own == truth if target is None else (own != goal) & (truth != goal)
-                findings.update(ledger.findings)
+                findings.update(results.findings)
     return AttackResult(
         adversarial,
         distance,

@@ -16,10 +16,10 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.audit import spot_check
 from advdim.attacks.diagnostics.diagnosis import diagnose
 from advdim.attacks.engine.copies import Copies, copies_of
-from advdim.attacks.engine.judge import AFFINE_MARGIN, DEEP_MARGIN, Judge
-from advdim.attacks.engine.lanes import Network
-from advdim.attacks.engine.ledger import Ledger
 from advdim.attacks.engine.queue import Engine, batch_sizes, slots_for
+from advdim.attacks.engine.results import Results
+from advdim.attacks.engine.stepping import Network
+from advdim.attacks.engine.verification import AFFINE_MARGIN, DEEP_MARGIN, Verifier
 from advdim.attacks.goal import Goal, linearize
 from advdim.attacks.rowwise import size
 from advdim.errors import InputError
@@ -46,7 +46,7 @@ class Attacker:
             self.diagnosis, self.engine = diagnose(self.model, probe[:1], engine_for)
         self.reference = Network(self.diagnosis.wrap(self.model))
         share = AFFINE_MARGIN if self.diagnosis.affine else DEEP_MARGIN
-        self.judge = Judge(share, self.diagnosis.jitter, "random" in self.diagnosis.findings)
+        self.verifier = Verifier(share, self.diagnosis.jitter, "random" in self.diagnosis.findings)
 
     @contextmanager
     def holding(self, seed: int) -> Iterator[None]:
@@ -68,7 +68,9 @@ class Attacker:
 
     def logits(self, images: Tensor) -> Tensor:
         with self.holding(0):
-            return self.engine.map(lambda x: torch.stack(self.judge.draws(self.reference, x)).mean(0), images)
+            return self.engine.map(
+                lambda x: torch.stack(self.verifier.draws(self.reference, x)).mean(0), images
+            )
 
     def margin_gradients(self, images: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The margin of `label` (by default the prediction), (N,), and its gradient, like `images`."""
@@ -91,8 +93,8 @@ class Attacker:
         constraints: Constraints,
         scope: Scope,
         seed: int = 0,
-        guide: Ledger | None = None,
-    ) -> Ledger:
+        guide: Results | None = None,
+    ) -> Results:
         """Leave `label`, or reach it where `targeted`. `logits` are those of the clean images."""
         attack = resolve_method(method, constraints)
         if attack and attack.needs_gradient and "no_gradient" in self.diagnosis.findings:
@@ -116,20 +118,20 @@ class Attacker:
                 logits = self.logits(x)
             if not attack and constraints == Constraints():
                 constraints = Constraints(stairs=self.diagnosis.stairs)
-            ledger = Ledger(self.judge.problem(x, logits, label, targeted), constraints, self)
-            ledger.distance[(logits.argmax(1) == label) == targeted] = 0.0
-            if self.judge.random:  # its mean may be right while most draws are not
-                rows = ledger.missing(ledger.rows)
-                ledger.offer(rows, torch.zeros_like(x[rows]), passes=1)
-            rows = ledger.missing(ledger.rows)
+            results = Results(self.verifier.problem(x, logits, label, targeted), constraints, self)
+            results.distance[(logits.argmax(1) == label) == targeted] = 0.0
+            if self.verifier.random:  # its mean may be right while most draws are not
+                rows = results.missing(results.rows)
+                results.offer(rows, torch.zeros_like(x[rows]), passes=1)
+            rows = results.missing(results.rows)
             if len(rows) and attack:
-                attack.run(ledger, rows)
-                if scope.spot_check and not guide and spot_check(ledger, rows, keep=False):
-                    ledger.findings["outdone"] = len(rows)
+                attack.run(results, rows)
+                if scope.spot_check and not guide and spot_check(results, rows, keep=False):
+                    results.findings["outdone"] = len(rows)
             elif len(rows):
                 if scope.least:
-                    auto(ledger, rows, scope, guide)
+                    auto(results, rows, scope, guide)
                 if scope.budgets and not guide:
-                    within_budgets(ledger, rows, scope)
-            ledger.remeasure(images, ledger.rows[rounded])
-            return ledger
+                    within_budgets(results, rows, scope)
+            results.remeasure(images, results.rows[rounded])
+            return results

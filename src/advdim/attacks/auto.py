@@ -13,7 +13,7 @@ from advdim.attacks.algorithms.schedule import Effort
 from advdim.attacks.algorithms.search import Search
 from advdim.attacks.algorithms.square import Square
 from advdim.attacks.diagnostics import audit
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import Verdict
 
 DEFAULTS = {  # each is about the shortest that is as tight as the best 100-step peer
@@ -61,71 +61,71 @@ class Scope:
     least: bool = True  # whether the least distances are wanted too
 
 
-def auto(ledger: Ledger, rows: Tensor, scope: Scope, guide: Ledger | None = None) -> None:
+def auto(results: Results, rows: Tensor, scope: Scope, guide: Results | None = None) -> None:
     """`guide` holds audited float examples of the same problems, for an 8-bit search to start from."""
-    diagnosis, inside = ledger.ready.diagnosis, ledger.constraints.subspace is not None
+    diagnosis, inside = results.ready.diagnosis, results.constraints.subspace is not None
     if "no_gradient" in diagnosis.findings:
-        _gradient_free(ledger, rows)
+        _gradient_free(results, rows)
         return
-    search, effort = restarts_for(ledger, scope), _effort(ledger, scope.effort)
+    search, effort = restarts_for(results, scope), _effort(results, scope.effort)
     remedy = partial(remedies, search)
 
     # 1. Search each image. The largest margins take the most steps, so they start first.
-    rows = rows[ledger.problem.clean_margin[rows].argsort(descending=True, stable=True)]
+    rows = rows[results.problem.clean_margin[rows].argsort(descending=True, stable=True)]
     if guide:
         guided = guide.held(rows)
         search(guided, [Start("best", effort._replace(rivals=0, begin=GRID_BEGIN))], guide.delta(guided))
-    doubtful = search(ledger.missing(rows), [Start("clean", effort)])
-    search(torch.cat([doubtful, ledger.missing(rows)]), [Start("best", _effort(ledger, "default"))])
+    doubtful = search(results.missing(rows), [Start("clean", effort)])
+    search(torch.cat([doubtful, results.missing(rows)]), [Start("best", _effort(results, "default"))])
 
     # 2. Where that failed, try everything. A subspace may hold no example, so short starts go first.
-    if len(failed := ledger.missing(rows)):
-        ledger.findings["no_room" if inside else "poor_fit"] = len(failed)
+    if len(failed := results.missing(rows)):
+        results.findings["no_room" if inside else "poor_fit"] = len(failed)
         search(failed if inside else failed[:0], PROBES)
-        if not inside or len(ledger.held(failed)):
+        if not inside or len(results.held(failed)):
             remedies(replace(search, exact=True), failed)  # half precision may have been the cause
     if "misleading" in diagnosis.findings:
-        _gradient_free(ledger, rows)
+        _gradient_free(results, rows)
     elif not inside:
-        _gradient_free(ledger, ledger.missing(rows))
+        _gradient_free(results, results.missing(rows))
 
     # 3. Audit a sample from other starts. While that would change the answer, every image gets the remedies.
-    held = ledger.unsettled(ledger.held(rows))
+    held = results.unsettled(results.held(rows))
     if len(held) and not guide:
         rounds = scope.verdict["rounds"] if scope.verdict else 0
         for _ in range(rounds + ("ranked" in diagnosis.findings)):
             remedy(held)
         if not scope.verdict:
             verdict = audit.audit(
-                ledger, held, lambda some: search(some, PROBES), remedy, MATTERS[scope.effort]
+                results, held, lambda some: search(some, PROBES), remedy, MATTERS[scope.effort]
             )
-            ledger.notes["audit"], rounds = verdict, verdict["rounds"]
-        ledger.findings |= {"audit": len(held)} if rounds else {}
-        if scope.spot_check and audit.spot_check(ledger, held):
-            ledger.findings["spot_check"] = len(held)
+            results.notes["audit"], rounds = verdict, verdict["rounds"]
+        results.findings |= {"audit": len(held)} if rounds else {}
+        if scope.spot_check and audit.spot_check(results, held):
+            results.findings["spot_check"] = len(held)
             remedy(held)
-            _gradient_free(ledger, held if audit.spot_check(ledger, held) else held[:0])
+            _gradient_free(results, held if audit.spot_check(results, held) else held[:0])
 
     # 4. Give further steps to the images that decide the median and MSE90.
     if scope.least and scope.effort != "quick" and not diagnosis.affine:
-        search(_decisive(ledger, rows, scope.share), DECISIVE)
+        search(_decisive(results, rows, scope.share), DECISIVE)
 
 
-def restarts_for(ledger: Ledger, scope: Scope) -> Restarts:
-    diagnosis = ledger.ready.diagnosis
+def restarts_for(results: Results, scope: Scope) -> Restarts:
+    diagnosis = results.ready.diagnosis
     return Restarts(
-        ledger, Search(diagnosis.affine, "random" in diagnosis.findings), scope.effort == "thorough"
+        results, Search(diagnosis.affine, "random" in diagnosis.findings), scope.effort == "thorough"
     )
 
 
 def remedies(search: Restarts, rows: Tensor) -> None:
-    ledger = search.ledger
-    search(ledger.unsettled(rows), REMEDIES * (L0_REPEATS if ledger.constraints.norm == "l0" else 1))
-    search(ledger.unsettled(ledger.held(rows)), POLISH)
+    results = search.results
+    search(results.unsettled(rows), REMEDIES * (L0_REPEATS if results.constraints.norm == "l0" else 1))
+    search(results.unsettled(results.held(rows)), POLISH)
 
 
-def _effort(ledger: Ledger, name: str) -> Effort:
-    diagnosis, constraints = ledger.ready.diagnosis, ledger.constraints
+def _effort(results: Results, name: str) -> Effort:
+    diagnosis, constraints = results.ready.diagnosis, results.constraints
     kind = (
         "l2"
         if constraints.coupled
@@ -141,9 +141,9 @@ def _effort(ledger: Ledger, name: str) -> Effort:
     )
 
 
-def _decisive(ledger: Ledger, rows: Tensor, share: float) -> Tensor:
+def _decisive(results: Results, rows: Tensor, share: float) -> Tensor:
     """The images whose distance could become one of the job's reported quantiles."""
-    distances, count = ledger.distance[rows], len(rows)
+    distances, count = results.distance[rows], len(rows)
     ranked, near = distances.sort().values, torch.zeros_like(rows, dtype=torch.bool)
     for rate, (below, above) in QUANTILES.items():
         # The rank of the job's quantile among these images is binomial, less what they are of the job.
@@ -153,8 +153,8 @@ def _decisive(ledger: Ledger, rows: Tensor, share: float) -> Tensor:
     return rows[near & distances.isfinite()]
 
 
-def _gradient_free(ledger: Ledger, rows: Tensor) -> None:
-    if len(rows) and ledger.constraints.norm in Square.norms:
-        Square(FREE_QUERIES[0]).run(ledger, rows)
+def _gradient_free(results: Results, rows: Tensor) -> None:
+    if len(rows) and results.constraints.norm in Square.norms:
+        Square(FREE_QUERIES[0]).run(results, rows)
     if len(rows):
-        HopSkipJump(FREE_QUERIES[1]).run(ledger, rows)
+        HopSkipJump(FREE_QUERIES[1]).run(results, rows)

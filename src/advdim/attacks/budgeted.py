@@ -16,7 +16,7 @@ from advdim.attacks.algorithms.ascent import unbroken
 from advdim.attacks.algorithms.race import RIVALS, Attempt, Race
 from advdim.attacks.algorithms.square import Square
 from advdim.attacks.diagnostics import masking
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import SAMPLE
 
 
@@ -60,18 +60,18 @@ PLAIN = {"probabilities", "random"}  # the findings under which ascents need no 
 ROUGH = {"no_gradient", "misleading", "ranked"}  # those under which random search finds what gradients miss
 
 
-def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
-    """With `scope.least`, the ledger already holds what the minimum-norm search found."""
-    diagnosis, norm = ledger.ready.diagnosis, ledger.constraints.norm
-    budgets = ledger.distance.new_tensor(scope.budgets)
+def within_budgets(results: Results, rows: Tensor, scope: auto.Scope) -> None:
+    """With `scope.least`, the results already holds what the minimum-norm search found."""
+    diagnosis, norm = results.ready.diagnosis, results.constraints.norm
+    budgets = results.distance.new_tensor(scope.budgets)
     findings, thorough = set(diagnosis.findings), scope.effort == "thorough"
     graded, rough = "no_gradient" not in findings, bool(findings & ROUGH)
 
     def left() -> Tensor:
-        return rows[unbroken(budgets, ledger.distance[rows]) > 0]
+        return rows[unbroken(budgets, results.distance[rows]) > 0]
 
     if not diagnosis.affine and len(some := left()):
-        with ledger.apart(some, stairs=None, enough=min(scope.budgets)) as part:
+        with results.apart(some, stairs=None, enough=min(scope.budgets)) as part:
             race = Race(part, budgets)
 
             # 1. Ascents at the budget.
@@ -88,7 +88,7 @@ def within_budgets(ledger: Ledger, rows: Tensor, scope: auto.Scope) -> None:
     # 3. The minimum-norm search, with its repairs and its own audit, wherever ascents do not suffice.
     suffice = norm in DENSE and findings <= PLAIN and not rough and not diagnosis.affine
     if not scope.least and not suffice and len(some := left()):
-        with ledger.apart(some, enough=min(scope.budgets)) as part:
+        with results.apart(some, enough=min(scope.budgets)) as part:
             part.distance.fill_(torch.inf)
             auto.auto(part, part.rows, scope)
 
@@ -114,7 +114,7 @@ def _heats(race: Race, *, thorough: bool) -> None:
             race, heat, partial(race.run, attempts=heat.attempts, exact=thorough or heat.exact), thorough
         )
 
-    race.run(race.ledger.rows, FIRST)
+    race.run(race.results.rows, FIRST)
     for heat in HEATS:
         hold(heat)
     for _ in range(FINALS):
@@ -124,10 +124,10 @@ def _heats(race: Race, *, thorough: bool) -> None:
 
 def _hold(race: Race, heat: Heat, work: Callable[[Tensor], object], everyone: bool) -> bool:
     """Whether the heat fooled any image."""
-    ledger = race.ledger
-    rows, radius = race.unbroken(ledger.rows), race.radius(ledger.rows)
-    margin, clean = race.margin(rows), ledger.problem.clean_margin[rows]
-    near = margin <= heat.near * clean * (1 if ledger.constraints.norm in DENSE else SPARSE_NEAR)
+    results = race.results
+    rows, radius = race.unbroken(results.rows), race.radius(results.rows)
+    margin, clean = race.margin(rows), results.problem.clean_margin[rows]
+    near = margin <= heat.near * clean * (1 if results.constraints.norm in DENSE else SPARSE_NEAR)
     slope = (clean - margin) / radius[rows]
     stalled = slope <= STALLED * slope.median()
 
@@ -135,4 +135,4 @@ def _hold(race: Race, heat: Heat, work: Callable[[Tensor], object], everyone: bo
         return race.margin(some) * (race.radius(some) == radius[some])
 
     audited(rows, gap, work, near | stalled | everyone, heat.sample)
-    return bool((race.radius(ledger.rows) < radius).any())
+    return bool((race.radius(results.rows) < radius).any())

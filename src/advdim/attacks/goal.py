@@ -9,33 +9,69 @@ from torch import Tensor
 from advdim.attacks.rowwise import Record, per_image
 from advdim.models.contract import Logits
 
-Pullback = Callable[[Tensor], Tensor]  # from weights on the logits to the input gradient of their sum
+type Pullback = Callable[[Tensor], Tensor]  # from weights on the logits to the input gradient of their sum
+ALL_RIVALS = -1  # in place of one rival class
 
 
 @dataclass
 class Goal(Record):
-    """Both goals can share one batch."""
+    """Both goals can share one batch. Logits have the shape (N, classes)."""
 
     label: Tensor
     sign: Tensor  # +1 to leave that class, -1 to reach it
 
+    @property
+    def targeted(self) -> Tensor:
+        return self.sign < 0
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """The values whose largest is the model's answer."""
+        return logits
+
     def split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The logit of `label`, (N,), and all logits with that one at minus infinity, (N, classes)."""
-        label = self.label[:, None]
-        return logits.gather(1, label)[:, 0], logits.scatter(1, label, -torch.inf)
+        """The score of `label`, (N,), and all scores with that one at minus infinity, (N, classes)."""
+        scores, label = self.scores(logits), self.label[:, None]
+        return scores.gather(1, label)[:, 0], scores.scatter(1, label, -torch.inf)
 
     def margin(self, logits: Tensor) -> Tensor:
         own, others = self.split(logits)
         return self.sign * (own - others.amax(1))
 
+    def margins(self, logits: Tensor) -> Tensor:
+        """The lead of `label` over each class, (N, classes). Over itself it is infinite."""
+        own, others = self.split(logits)
+        return own[:, None] - others
+
+    def fooled(self, logits: Tensor, lead: Tensor | float = 0.0) -> Tensor:
+        """The one test of success: the goal is met by more than `lead`, or wins a tie by `argmax`."""
+        margin = self.margin(logits)
+        says_label = self.scores(logits).argmax(1) == self.label
+        wins_tie = (margin == 0) & (says_label == self.targeted)
+        return (margin < -lead) | wins_tie
+
     def against(self, rivals: Tensor) -> Tensor:
         """The weights on the logits that give the margin against a mixture of `rivals`, (N, classes)."""
-        return self.sign[:, None] * (-rivals).scatter(1, self.label[:, None], 1.0)
+        return self.scores(self.sign[:, None] * (-rivals).scatter(1, self.label[:, None], 1.0))
 
     def rivals(self, logits: Tensor, temperature: Tensor | float = 1e-12) -> Tensor:
-        """The other classes' softmax. Cold, it is the best of them; at 1 it gives cross-entropy's slope."""
+        """The other classes' softmax. Cold, it is the best of them."""
         others = self.split(logits)[1]
         return ((others - others.amax(1, keepdim=True)).T / temperature).T.softmax(1)
+
+    def facing(self, logits: Tensor, rival: Tensor, temperature: Tensor | float) -> tuple[Tensor, Tensor]:
+        """The margin against each row's `rival`, and the weights on the logits that give its gradient.
+
+        A row with `ALL_RIVALS` faces their softmax at this `temperature`.
+        """
+        alone, column = rival != ALL_RIVALS, rival.clamp_min(0)[:, None]
+        one_hot = torch.zeros_like(logits).scatter_(1, column, 1.0)
+        mixture = torch.where(alone[:, None], one_hot, self.rivals(logits, temperature))
+        margin = torch.where(alone, self.margins(logits).gather(1, column)[:, 0], self.margin(logits))
+        return margin, self.against(mixture)
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        """Weights whose gradient is parallel to that loss's, but does not underflow on a confident model."""
+        return self.against(self.rivals(logits, 1.0))
 
 
 @dataclass
@@ -47,6 +83,20 @@ class Problem(Goal):
     @property
     def clean_margin(self) -> Tensor:
         return self.margin(self.logits).clamp_min(0) + self.safety
+
+
+@dataclass
+class MultiLabelProblem(Problem):
+    """Flip any one of several independent labels.
+
+    The logits come with a zero in front. Turned so that a wrong label scores above that zero, they are the
+    scores of an ordinary classifier, whose class 0 says that all labels are right.
+    """
+
+    turns: Tensor  # like the logits: -1 for a label that is present, and otherwise +1
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits * self.turns
 
 
 def linearize(model: Logits, point: Tensor) -> tuple[Tensor, Pullback]:

@@ -17,7 +17,7 @@ from advdim.attacks.api import chunk_size
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.auto import Scope
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import Verdict, shared
 from advdim.attacks.inputs import as_float, check_logits
 from advdim.data.codec import through_jpeg
@@ -144,8 +144,8 @@ def _attack_chunk(
     truth: Tensor,
     target: Tensor,
     oracle: Callable[[Tensor], Any] | None,
-) -> tuple[dict[str, Tensor], Tensor, Ledger | None]:
-    """The measured columns, the smallest examples, and the ledger of the 8-bit search if there was one."""
+) -> tuple[dict[str, Tensor], Tensor, Results | None]:
+    """The measured columns, the smallest examples, and the results of the 8-bit search if there was one."""
     attacker, recipe, targeted, prediction = tally.attacker, tally.recipe, target >= 0, logits.argmax(1)
     run = partial(attacker.run, x, targeted=targeted, logits=logits, scope=tally.scope, seed=recipe.seed)
 
@@ -181,11 +181,11 @@ def _attack_chunk(
     return columns | extra | _outcomes(attacker, main, grid, wrong), main.examples, grid
 
 
-def _outcomes(attacker: Attacker, main: Ledger, grid: Ledger | None, wrong: Tensor) -> dict[str, Tensor]:
+def _outcomes(attacker: Attacker, main: Results, grid: Results | None, wrong: Tensor) -> dict[str, Tensor]:
     """The class that each example is given, and whether the 8-bit one still works as a JPEG; -1 if none."""
 
-    def made(ledger: Ledger) -> Tensor:
-        return ledger.distance.isfinite() & (ledger.distance > 0) & ~wrong
+    def made(results: Results) -> Tensor:
+        return results.distance.isfinite() & (results.distance > 0) & ~wrong
 
     columns = {"fooled_as": attacker.logits(main.examples).argmax(1).where(made(main), -1)}
     if grid and grid.examples.shape[1] in (1, 3):
@@ -205,16 +205,16 @@ def _errs(oracle: Callable[[Tensor], Any], attacker: Attacker, images: Tensor) -
     return attacker.logits(images).argmax(1) != (truth.argmax(1) if truth.ndim == 2 else truth)
 
 
-def _save(attacker: Attacker, ledger: Ledger, paths: list[Path]) -> None:
+def _save(attacker: Attacker, results: Results, paths: list[Path]) -> None:
     """Write the examples, and put what the files hold before the model once more."""
-    rows = (ledger.distance.isfinite() & (ledger.distance > 0)).nonzero()[:, 0]
+    rows = (results.distance.isfinite() & (results.distance > 0)).nonzero()[:, 0]
     if not len(rows):
         return
-    levels = (ledger.examples[rows] * 255).round().to(torch.uint8)
+    levels = (results.examples[rows] * 255).round().to(torch.uint8)
     read = np.stack(
         [save_exactly(paths[row], image) for row, image in zip(rows.tolist(), levels, strict=True)]
     )
-    again, images = ledger.blank(rows), as_float(torch.from_numpy(read), attacker.device)
+    again, images = results.blank(rows), as_float(torch.from_numpy(read), attacker.device)
     with attacker.holding(0):
         again.offer(again.rows, images - again.problem.x, passes=1)
     holds = again.distance.isfinite()

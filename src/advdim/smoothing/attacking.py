@@ -9,9 +9,9 @@ from torch import Tensor
 from advdim.attacks.algorithms.schedule import Effort, Efforts
 from advdim.attacks.algorithms.search import Search
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.judge import Judge, Landing
-from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.queue import Engine, batch_sizes
+from advdim.attacks.engine.stepping import Network
+from advdim.attacks.engine.verification import LineSearch, Verifier
 from advdim.attacks.goal import Goal, Problem
 from advdim.smoothing.settings import Smoothing
 from advdim.smoothing.votes import Voting
@@ -20,7 +20,7 @@ GRADIENT_DRAWS = 8  # in a step; momentum averages further
 SEARCH = Effort(50, rivals=1, decay=0.15)
 AIM = 0.7  # how far past a tie the mean scores must go, in deviations of one draw; a vote needs a clear lead
 SHARE_OF_DRAWS, LEAST_DRAWS = 0.1, 400  # for one vote along the ray: all of them cost about one certificate
-ALONG_THE_RAY = Landing(Judge(0, 0, False), first=0.9, tolerance=0.04, passes=8, nudge=0.05)
+ALONG_THE_RAY = LineSearch(Verifier(0, 0, False), first=0.9, tolerance=0.04, passes=8, nudge=0.05)
 
 
 def least_change(voting: Voting, images: Tensor, labels: Tensor, smoothing: Smoothing) -> Tensor:

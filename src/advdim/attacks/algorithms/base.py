@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.errors import InputError
 
 LEAST_QUERIES = 50  # under this, a black-box attack cannot finish its first round
@@ -31,6 +31,6 @@ class Attack:
         if getattr(self, "queries", LEAST_QUERIES) < LEAST_QUERIES:
             raise InputError(f"{name} needs a budget of at least {LEAST_QUERIES} queries.")
 
-    def run(self, ledger: Ledger, rows: Tensor) -> None:
-        """Offer examples for `rows` to the ledger."""
+    def run(self, results: Results, rows: Tensor) -> None:
+        """Offer examples for `rows` to the results."""
         raise NotImplementedError

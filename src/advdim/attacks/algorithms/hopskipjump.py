@@ -10,9 +10,9 @@ from torch import Tensor
 from advdim.attacks.algorithms import starts
 from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.lanes import Network
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
+from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Problem
 from advdim.attacks.rowwise import bisect, per_image, pick, scaled, size, unit
 from advdim.models.contract import Logits
@@ -36,20 +36,20 @@ class HopSkipJump(Attack):
     queries: int = 10_000
     norms: ClassVar = ("l2", "linf")
 
-    def run(self, ledger: Ledger, rows: Tensor) -> None:
+    def run(self, results: Results, rows: Tensor) -> None:
         """From the best example held, or else from an image of another class."""
-        starts.toward_other_classes(ledger, rows)
-        rows, engine = ledger.held(rows), ledger.engine
+        starts.toward_other_classes(results, rows)
+        rows, engine = results.held(rows), results.engine
 
         def start(problem: Problem, at: Tensor) -> Hop:
-            return Hop.of(problem, delta=ledger.delta(rows[at]))
+            return Hop.of(problem, delta=results.delta(rows[at]))
 
         batched = Network(
-            lambda images: engine.map(ledger.ready.reference, images)
+            lambda images: engine.map(results.ready.reference, images)
         )  # votes fill the spare slots
-        found = ledger.run(replace(self, queries=self.queries - starts.PASSES), batched, rows, start)
-        ledger.steps[rows] += found.steps
-        ledger.offer(rows, found.best, found.distance)
+        found = results.run(replace(self, queries=self.queries - starts.PASSES), batched, rows, start)
+        results.steps[rows] += found.steps
+        results.offer(rows, found.best, found.distance)
 
     def update(self, model: Logits, constraints: Constraints, s: Hop) -> None:
         problem, x, norm, room = s.problem, s.problem.x, constraints.norm, constraints.room(s.problem.x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.base import Attack
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.rowwise import NORMS
 from advdim.errors import InputError
 from advdim.models.contract import Logits, scores_of
@@ -35,12 +35,12 @@ class Outside(Attack):
     norms: ClassVar = NORMS
     clips: ClassVar = False
 
-    def run(self, ledger: Ledger, rows: Tensor) -> None:
-        model = _AsModule(ledger.ready.diagnosis.surrogate or ledger.ready.reference, rows.device)
+    def run(self, results: Results, rows: Tensor) -> None:
+        model = _AsModule(results.ready.diagnosis.surrogate or results.ready.reference, rows.device)
         for targeted in (False, True):
-            chosen = rows[(ledger.problem.sign[rows] < 0) == targeted]
-            for batch in chosen.split(ledger.engine.slots) if len(chosen) else ():
-                x, label = ledger.problem.x[batch], ledger.problem.label[batch]
+            chosen = rows[(results.problem.sign[rows] < 0) == targeted]
+            for batch in chosen.split(results.engine.slots) if len(chosen) else ():
+                x, label = results.problem.x[batch], results.problem.label[batch]
                 with torch.enable_grad():
                     output = self.function(
                         model, x.clone(), label, **({"targeted": True} if targeted else {})
@@ -50,4 +50,4 @@ class Outside(Attack):
                     raise InputError(
                         f"Expected the attack to return {tuple(x.shape)}, got {tuple(examples.shape)}."
                     )
-                ledger.offer(batch, examples.nan_to_num() - x, most=LENGTHENING)
+                results.offer(batch, examples.nan_to_num() - x, most=LENGTHENING)

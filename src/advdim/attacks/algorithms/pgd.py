@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import linearize
 from advdim.attacks.rowwise import over, pick, scaled, size
@@ -37,15 +37,15 @@ class PGD(Attack):
         if not (self.step > 0 and self.steps > 0 and self.radius > 0):
             raise InputError(f"PGD needs a positive step, number of steps and radius, got {self}.")
 
-    def run(self, ledger: Ledger, rows: Tensor) -> None:
-        copies = ledger.ready.copies
+    def run(self, results: Results, rows: Tensor) -> None:
+        copies = results.ready.copies
         # The error of bfloat16 is as large as several steps.
         network = copies.exact if copies.fast.precision == "bfloat16" else copies.fast
-        found = ledger.run(self, network, rows, lambda problem, _: State.of(problem))
-        ledger.steps[rows] += found.steps - self.last_look
-        ledger.offer(rows, found.best, found.distance)
+        found = results.run(self, network, rows, lambda problem, _: State.of(problem))
+        results.steps[rows] += found.steps - self.last_look
+        results.offer(rows, found.best, found.distance)
         if self.bisect:
-            ledger.trim(rows, TRIM_PASSES)
+            results.trim(rows, TRIM_PASSES)
 
     def length(self, linear_distance: Tensor) -> Tensor:
         return torch.full_like(linear_distance, self.step)

@@ -10,8 +10,8 @@ from advdim.attacks.algorithms.ascent import ALL_RIVALS, Ascending, Ascent, unbr
 from advdim.attacks.algorithms.square import Square
 from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.geometry import Iterate
-from advdim.attacks.engine.lanes import Network
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
+from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Problem, linearize
 
 RIVALS = 9  # the classes with the highest clean scores, as in AutoAttack
@@ -29,10 +29,10 @@ class Attempt(NamedTuple):
 
 
 class Race:
-    def __init__(self, ledger: Ledger, budgets: Tensor) -> None:
-        problem = ledger.problem
-        self.ledger, self.budgets = ledger, budgets
-        self.ball = Ball(ledger.constraints.norm, float(budgets.max()))
+    def __init__(self, results: Results, budgets: Tensor) -> None:
+        problem = results.problem
+        self.results, self.budgets = results, budgets
+        self.ball = Ball(results.constraints.norm, float(budgets.max()))
         own, others = problem.split(problem.logits)
         scores, classes = others.topk(min(RIVALS, others.shape[1] - 1))
         self.rivals, self.margins = classes, own[:, None] - scores  # (N, rivals)
@@ -44,17 +44,17 @@ class Race:
 
     def _fast_copy(self) -> tuple[Network, Tensor]:
         """The copy to search on, and what to add to its logits. A small budget drowns in half precision."""
-        ledger, problem = self.ledger, self.ledger.problem
-        fast, exact = ledger.ready.copies.fast, ledger.ready.copies.exact
+        results, problem = self.results, self.results.problem
+        fast, exact = results.ready.copies.fast, results.ready.copies.exact
 
         def logits(network: Network, images: Tensor) -> Tensor:
-            return ledger.engine.map(lambda x: linearize(network, x)[0], images)
+            return results.engine.map(lambda x: linearize(network, x)[0], images)
 
         if fast.precision != "float32":
             bias, some = (problem.logits - logits(fast, problem.x)).nan_to_num(0, 0, 0), slice(COMPARED)
-            part = problem.take(ledger.rows[some])
-            at = Iterate(torch.randn_like(part.x), part.x, *ledger.constraints.room(part.x))
-            self.ball.project(at, self.radius(ledger.rows[some]))
+            part = problem.take(results.rows[some])
+            at = Iterate(torch.randn_like(part.x), part.x, *results.constraints.room(part.x))
+            self.ball.project(at, self.radius(results.rows[some]))
             moved = part.x + at.delta
             error = part.margin(logits(fast, moved) + bias[some]) - part.margin(logits(exact, moved))
             if error.square().mean().sqrt() <= MOST_ERROR * problem.clean_margin.median():
@@ -62,7 +62,7 @@ class Race:
         return exact, torch.zeros_like(problem.logits)
 
     def radius(self, rows: Tensor) -> Tensor:
-        return unbroken(self.budgets, self.ledger.distance[rows])
+        return unbroken(self.budgets, self.results.distance[rows])
 
     def unbroken(self, rows: Tensor) -> Tensor:
         """Those of `rows` that still resist a budget."""
@@ -74,20 +74,20 @@ class Race:
 
     def run(self, rows: Tensor, attempts: Sequence[Attempt], *, exact: bool = False) -> None:
         """All `attempts` of all `rows` go through the engine as one queue."""
-        ledger, constraints, device = self.ledger, self.ledger.constraints, rows.device
+        results, constraints, device = self.results, self.results.constraints, rows.device
         if not len(rows):
             return
-        network = ledger.ready.copies.exact if exact else self.fast
-        rule = Ascent(self.ball, DEPTH[network.precision], ledger.ready.judge.random)
+        network = results.ready.copies.exact if exact else self.fast
+        rule = Ascent(self.ball, DEPTH[network.precision], results.ready.verifier.random)
         order = self.margins[rows].argsort(dim=1, stable=True)
         attempts = [one for one in attempts if one.rank < order.shape[1]]
         settings = torch.tensor(attempts, dtype=torch.float32, device=device).repeat_interleave(len(rows), 0)
         _, steps, blur, elsewhere = settings.T
         queue, column = rows.repeat(len(attempts)), order[:, [one.rank for one in attempts]].T.flatten()
-        radius, other = self.radius(queue), torch.randint_like(queue, len(ledger.rows))
+        radius, other = self.radius(queue), torch.randint_like(queue, len(results.rows))
 
         def start(problem: Problem, at: Tensor) -> Ascending:
-            toward = (ledger.problem.x[other[at]] - problem.x) * elsewhere[at].view(-1, 1, 1, 1)
+            toward = (results.problem.x[other[at]] - problem.x) * elsewhere[at].view(-1, 1, 1, 1)
             return rule.start(
                 problem,
                 constraints,
@@ -100,9 +100,9 @@ class Race:
                 bias=self.bias[queue[at]] * (network.precision != "float32"),
             )
 
-        found = ledger.run(rule, network, queue, start)
-        ledger.steps.index_add_(0, queue, found.steps)
-        ledger.offer(queue, found.best, found.distance, passes=1, share=MAJORITY)
+        found = results.run(rule, network, queue, start)
+        results.steps.index_add_(0, queue, found.steps)
+        results.offer(queue, found.best, found.distance, passes=1, share=MAJORITY)
 
         # A smaller budget starts a new table. An example that the model itself rejects was very near.
         now = self.radius(queue)
@@ -113,7 +113,7 @@ class Race:
     def query(self, rows: Tensor, queries: int) -> Tensor:
         """Random search in place of ascents, at each budget in turn. Returns the margins at the first."""
         radius = self.radius(rows)
-        margins = Square(queries).search(self.ledger, rows, radius)
+        margins = Square(queries).search(self.results, rows, radius)
         now = self.radius(rows)
         self.margins[rows[now < radius]] = self.clean[rows[now < radius]]
         self.margins[rows, 0] = self.margins[rows, 0].fmin(margins.where(now == radius, torch.inf))

@@ -8,6 +8,7 @@ to any that may be nearer.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,17 +21,20 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.constraints.geometry import Euclidean, Geometry, Grid, Iterate, Maximum, Move
 from advdim.attacks.constraints.sparse import Manhattan, Sparse
 from advdim.attacks.engine.state import State
-from advdim.attacks.goal import Problem, linearize
+from advdim.attacks.goal import Problem, Pullback, linearize
 from advdim.attacks.rowwise import dot, over, per_image, size
 from advdim.models.contract import Logits
 
 DUALS = {"l2": "l2", "linf": "l1", "l1": "linf", "l0": "linf"}
 TOLERANCE, LINEAR_TOLERANCE = 2e-3, 1e-4  # how far past the boundary a round may end, in clean margins
-ENOUGH_TRIES, DOUBTFUL_TRIES, MOST_TRIES = 2, 10, 24  # Newton steps: any example will do; it is far off; stop
+ENOUGH_TRIES = 2  # Newton steps after which any example will do
+DOUBTFUL_TRIES = 10  # after which the example, if one comes, is probably far off
+MOST_TRIES = 24
 STUCK_PROGRESS, STUCK_TRIES = 1 / 8, 8  # what a step counts for if the box left it no way to go
 INFEASIBLE_TRY = 1 / 8  # and if it has yet to reach the box
 WAIT, LONGEST_WAIT = 15, 2.5  # a round with no example slows by up to this factor, for this many lengths
-FIRST_CURVATURE = 0.5
+FIRST_CURVATURE = 0.5  # halfway, until a step has measured it
+SETTLING_STEPS = 2  # of a round, before which the curvature is too unsure to overshoot by
 LUCKY = 0.9  # the progress before which a random model's success may be a lucky draw
 
 
@@ -53,99 +57,186 @@ class Searching(State):
     bias: Tensor  # (N, classes): the true logits less those of the copy, at the clean image
 
 
+class Look(NamedTuple):
+    """The model at the current point."""
+
+    change: Tensor  # from the clean image, as the model sees it
+    radius: Tensor  # its size
+    blurred: Tensor  # noise was added, so these logits are no example's
+    logits: Tensor
+    margin: Tensor  # with the safety margin added
+    pullback: Pullback
+
+
+class Plane(NamedTuple):
+    """The boundary toward the current rival, linearized at the current point."""
+
+    margin: Tensor
+    gradient: Tensor
+    slope: Tensor  # how fast the margin can fall, for each unit of the norm
+
+
+class Phase(NamedTuple):
+    """Where each row stands in its round."""
+
+    first: Tensor  # at the clean image
+    ended: Tensor
+    newton: Tensor  # in the steps that end a round
+    progress: Tensor  # up to 1, and 0 again where the round has ended
+
+
 @dataclass(frozen=True)
 class Search:
     linear: bool = False  # the model is, so that a linearized distance is a true lower bound
     random: bool = False
 
+    @property
+    def tolerance(self) -> float:
+        return LINEAR_TOLERANCE if self.linear else TOLERANCE
+
     def start(
         self, problem: Problem, constraints: Constraints, plan: Efforts, origin: Tensor | None
     ) -> Searching:
         zero, geometry = torch.zeros_like(problem.sign), geometry_for(constraints)
-        at = geometry.start(problem.x) if origin is None else geometry.resume(problem.x, origin)
-        clocks = {"progress": plan.begin, "age": zero, "curvature": zero + FIRST_CURVATURE, "tries": zero}
-        rivals, bias = Rivals.of(problem, plan.rivals), torch.zeros_like(problem.logits)
-        return Searching.of(problem, at=at, plan=plan, rivals=rivals, bias=bias, **clocks)
+        return Searching.of(
+            problem,
+            at=geometry.start(problem.x) if origin is None else geometry.resume(problem.x, origin),
+            plan=plan,
+            rivals=Rivals.of(problem, plan.rivals),
+            progress=plan.begin,
+            age=zero,
+            curvature=zero + FIRST_CURVATURE,
+            tries=zero,
+            bias=torch.zeros_like(problem.logits),
+        )
 
     def update(self, model: Logits, constraints: Constraints, s: Searching) -> None:
-        problem, at, found, rivals, geometry = s.problem, s.at, s.found, s.rivals, geometry_for(constraints)
-        clean, targeted, norm = problem.clean_margin, problem.sign < 0, constraints.norm
-        tolerance = LINEAR_TOLERANCE if self.linear else TOLERANCE
+        geometry = geometry_for(constraints)
+        feasible = geometry.feasible(s.at)
+        seen = self.look(model, constraints, s)
+        fooled = self.keep_if_fooled(s, seen, feasible)
+        phase = self.end_round(s, seen, fooled, feasible)
+        plane = self.choose_rival(constraints, s, seen, fooled, phase)
+        curvature, stuck = self.step(geometry, s, seen, plane, phase)
+        self.learn_curvature(s, curvature, getattr(model, "noise", 0.0), phase)
+        self.advance(s, plane, phase, feasible, stuck)
 
-        # Look, and keep what fools the model.
-        point = constraints.point(problem.x, at.delta)
-        change = point - problem.x if constraints.discrete else at.delta
-        radius, blur = size(change, norm), s.plan.blur * (1 - s.progress / schedule.BLUR_UNTIL).clamp_min(0)
-        spread = blur * (radius if norm == "l2" else size(change)) / point[0].numel() ** 0.5
-        point.addcmul_(torch.randn_like(point[:1]), per_image(spread, point))
+    def look(self, model: Logits, constraints: Constraints, s: Searching) -> Look:
+        problem = s.problem
+        point = constraints.point(problem.x, s.at.delta)
+        change = point - problem.x if constraints.discrete else s.at.delta
+        radius = size(change, constraints.norm)
+
+        length = radius if constraints.norm == "l2" else size(change)
+        deviation = s.plan.blur * schedule.blur_left(s.progress) * length / point[0].numel() ** 0.5
+        point.addcmul_(torch.randn_like(point[:1]), per_image(deviation, point))
         logits, pullback = linearize(model, point.clamp_(0, 1) if constraints.box else point)
+
         if not self.random:
-            s.bias = (problem.logits - logits).nan_to_num(0, 0, 0).where((radius == 0)[:, None], s.bias)
+            error = (problem.logits - logits).nan_to_num(0, 0, 0)
+            s.bias = torch.where((radius == 0)[:, None], error, s.bias)
         logits = logits + s.bias
-        margin, feasible = problem.margin(logits) + problem.safety, geometry.feasible(at)
-        fooled = (margin < 0) & (spread == 0) & (s.progress >= LUCKY * self.random) & feasible
-        found.doubtful = found.doubtful | ((s.tries > DOUBTFUL_TRIES) & found.distance.isinf() & ~s.done)
-        s.keep(at.delta, radius, fooled)
+        return Look(change, radius, deviation > 0, logits, problem.margin(logits) + problem.safety, pullback)
 
-        # A round ends once it is just over the boundary, or can no longer beat the best.
-        close = fooled & ((margin > -tolerance * clean) | (s.tries >= ENOUGH_TRIES))
-        beaten = ~fooled & (radius * (1 + tolerance / 2) >= found.distance) & feasible
-        ended = rivals.dropped | ((s.progress >= 1) & (close | beaten | (s.tries >= MOST_TRIES)))
-        fresh = (s.age == 0) & (radius == 0) & ~ended
-        s.age = (s.age + 1) * ~ended
+    def keep_if_fooled(self, s: Searching, seen: Look, feasible: Tensor) -> Tensor:
+        fooled = s.problem.fooled(seen.logits, s.problem.safety) & ~seen.blurred & feasible
+        if self.random:
+            fooled &= s.progress >= LUCKY
+        struggling = (s.tries > DOUBTFUL_TRIES) & s.found.distance.isinf() & ~s.done
+        s.found.doubtful = s.found.doubtful | struggling
+        s.keep(s.at.delta, seen.radius, fooled)
+        return fooled
 
-        # The backward pass of a round's last step is spare, so it goes to the next rival.
-        rivals.turn_to_next(problem, logits, ended, fooled)
-        done = ended & ((rivals.left < 0) | (found.distance.isinf() & (not self.linear)))
-        heat = schedule.temperature(s.progress.clamp(max=1), margin, clean, targeted, linear=self.linear)
-        rival, alone = rivals.current.clamp_min(0)[:, None], rivals.current >= 0
-        mixture = torch.zeros_like(logits).scatter(1, rival, 1.0)
-        mixture = mixture.where(alone[:, None], problem.rivals(logits, heat.maximum(problem.safety)))
-        gradient = constraints.project(pullback(problem.against(mixture)))
-        margin = (problem.split(logits)[0] - logits.gather(1, rival)[:, 0] + problem.safety).where(
-            alone, margin
-        )
+    def end_round(self, s: Searching, seen: Look, fooled: Tensor, feasible: Tensor) -> Phase:
+        """A round ends once it is just over the boundary, or can no longer beat the best."""
+        just_over = seen.margin > -self.tolerance * s.problem.clean_margin
+        arrived = fooled & (just_over | (s.tries >= ENOUGH_TRIES))
+        beaten = ~fooled & feasible & (seen.radius * (1 + self.tolerance / 2) >= s.found.distance)
+        late = s.progress >= 1
+        ended = s.rivals.dropped | (late & (arrived | beaten | (s.tries >= MOST_TRIES)))
 
-        # Where the model curves, the linearized distance from the clean image runs low, and the way on from
-        # the current point runs high.
-        slope = size(gradient, DUALS[norm])
-        afresh, onward = over(margin - dot(gradient, change), slope), radius + over(margin, slope)
-        forecast = afresh if self.linear else afresh.where(ended, (afresh + onward) / 2)
-        rivals.learn(forecast, radius, s.curvature, s.progress, found.steps)
-        rivals.weigh(forecast, found.distance, s.progress, s.age, ended, linear=self.linear)
-        lost = ((slope == 0) & (spread == 0) & ~ended) | ~margin.isfinite()
-        s.done = done | lost | (rivals.dropped & (rivals.left <= 0))
+        first = (s.age == 0) & (seen.radius == 0) & ~ended
+        s.age = (s.age + 1).masked_fill(ended, 0)
+        return Phase(first, ended, late & ~ended, s.progress.clamp(max=1).masked_fill(ended, 0))
 
-        # Step. A rival's round starts from the clean image, where the next look finds it.
-        newton, progress = (s.progress >= 1) & ~ended, s.progress.clamp(max=1) * ~ended
-        share = torch.where(
-            targeted | (rivals.curvature > schedule.CURVED),
-            schedule.by_goal(schedule.SHORT_FIRST, targeted),
-            1.0,
-        )
-        beyond = schedule.overshoot(progress, s.curvature, targeted) * (s.age > 2) * geometry.overshoot
-        pressing, widening = schedule.newton(s.tries, margin, tolerance * clean)
-        decrease = pressing.where(newton, share.where(fresh, 1.0) * margin + beyond * clean)
-        decay = schedule.decay(s.plan.decay, progress, s.curvature, targeted, linear=self.linear) * ~newton
-        trust = widening.where(newton, schedule.trust(progress, targeted, linear=self.linear))
-        decrease, decay, trust = (amount * ~rivals.dropped for amount in (decrease, decay, trust))
-        curvature, stuck = geometry.move(
-            at, Move(problem.x, gradient, decrease, decay, trust, radius, s.curvature, clean, found.distance)
-        )
-        going_on = per_image(~ended | rivals.dropped, point).float()
-        for values in at.carried():
-            values.mul_(going_on)
+    def choose_rival(
+        self, constraints: Constraints, s: Searching, seen: Look, fooled: Tensor, phase: Phase
+    ) -> Plane:
+        """The backward pass of a round's last step is spare, so it goes to the next rival."""
+        problem, rivals = s.problem, s.rivals
+        rivals.turn_to_next(problem, seen.logits, phase.ended, fooled)
+        finished = phase.ended & (rivals.left < 0)
+        if not self.linear:  # where the nearest class was out of reach, the others are too
+            finished |= phase.ended & s.found.distance.isinf()
 
-        noise = getattr(model, "noise", 0.0)
-        curvature = ((curvature - noise) / (1 - noise)).clamp_min(0)
-        s.curvature = s.curvature.where(
-            fresh | ended, curvature.where(found.steps == 1, (s.curvature + curvature) / 2)
+        temperature = schedule.temperature(problem, s.progress.clamp(max=1), seen.margin, linear=self.linear)
+        margin, weights = problem.facing(seen.logits, rivals.current, temperature)
+        gradient = constraints.project(seen.pullback(weights))
+        plane = Plane(margin + problem.safety, gradient, size(gradient, DUALS[constraints.norm]))
+
+        forecast = self.forecast(seen, plane, phase)
+        rivals.learn(forecast, seen.radius, s.curvature, s.progress, s.found.steps)
+        rivals.weigh(forecast, s.found.distance, s.progress, s.age, phase.ended, linear=self.linear)
+        flat = (plane.slope == 0) & ~seen.blurred & ~phase.ended
+        s.done = finished | flat | ~plane.margin.isfinite() | (rivals.dropped & (rivals.left <= 0))
+        return plane
+
+    def forecast(self, seen: Look, plane: Plane, phase: Phase) -> Tensor:
+        """The distance to the rival. Where the model curves, the two ways to linearize err to either side."""
+        from_clean = over(plane.margin - dot(plane.gradient, seen.change), plane.slope)
+        if self.linear:
+            return from_clean
+        from_here = seen.radius + over(plane.margin, plane.slope)
+        return torch.where(phase.ended, from_clean, (from_clean + from_here) / 2)
+
+    def step(
+        self, geometry: Geometry, s: Searching, seen: Look, plane: Plane, phase: Phase
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the curvature that the step met, and whether the box left it no way to go."""
+        clean, targeted = s.problem.clean_margin, s.problem.targeted
+        share = schedule.first_share(s.rivals.curvature, targeted).where(phase.first, 1.0)
+        overshoot = geometry.overshoot * schedule.overshoot(phase.progress, s.curvature, targeted)
+        decrease = share * plane.margin + overshoot.where(s.age > SETTLING_STEPS, 0.0) * clean
+        decay = schedule.decay(s.plan.decay, phase.progress, s.curvature, targeted, linear=self.linear)
+        trust = schedule.trust(phase.progress, targeted, linear=self.linear)
+
+        newton_decrease = schedule.newton_decrease(s.tries, plane.margin, self.tolerance * clean)
+        decrease = torch.where(phase.newton, newton_decrease, decrease)
+        decay = decay.masked_fill(phase.newton, 0)
+        trust = torch.where(phase.newton, schedule.newton_trust(s.tries), trust)
+
+        # A dropped rival stays where it is, for the next one's gradient.
+        dropped = s.rivals.dropped
+        move = Move(
+            x=s.problem.x,
+            gradient=plane.gradient,
+            decrease=decrease.masked_fill(dropped, 0),
+            decay=decay.masked_fill(dropped, 0),
+            trust=trust.masked_fill(dropped, 0),
+            radius=seen.radius,
+            curvature=s.curvature,
+            clean_margin=clean,
+            best=s.found.distance,
         )
-        length = s.plan.steps + s.plan.curved_steps * s.curvature * schedule.by_goal(
-            schedule.PATIENCE, targeted
-        )
+        curvature, stuck = geometry.move(s.at, move)
+        s.at.reset(phase.ended & ~dropped)  # a rival's round starts from the clean image
+        return curvature, torch.zeros_like(dropped) if stuck is None else stuck
+
+    def learn_curvature(self, s: Searching, measured: Tensor, noise: float, phase: Phase) -> None:
+        """`noise` is the part of what was `measured` that half precision explains."""
+        measured = ((measured - noise) / (1 - noise)).clamp_min(0)
+        mean = torch.where(s.found.steps == 1, measured, (s.curvature + measured) / 2)
+        s.curvature = torch.where(phase.first | phase.ended, s.curvature, mean)
+
+    def advance(self, s: Searching, plane: Plane, phase: Phase, feasible: Tensor, stuck: Tensor) -> None:
+        length = schedule.length(s.plan, s.curvature, s.problem.targeted)
         if not self.linear:  # Newton steps cannot make up much, so the round waits for a straggler
-            waiting = found.distance.isinf() & (found.steps < LONGEST_WAIT * length) & (blur == 0)
-            length = length * (1 + WAIT * waiting * (margin / clean).clamp(0, 1) * progress**2)
-        s.progress = (progress + ~fresh / length + STUCK_PROGRESS * stuck).masked_fill(newton, 1.0)
-        s.tries = (s.tries + INFEASIBLE_TRY + (1 - INFEASIBLE_TRY) * feasible + STUCK_TRIES * stuck) * newton
+            sharp = s.plan.blur * schedule.blur_left(s.progress) == 0
+            straggling = s.found.distance.isinf() & (s.found.steps < LONGEST_WAIT * length) & sharp
+            behind = (plane.margin / s.problem.clean_margin).clamp(0, 1).where(straggling, 0.0)
+            length = length * (1 + WAIT * behind * phase.progress**2)
+        stride = (1 / length).masked_fill(phase.first, 0) + torch.where(stuck, STUCK_PROGRESS, 0.0)
+        s.progress = (phase.progress + stride).masked_fill(phase.newton, 1.0)
+
+        tried = torch.where(feasible, 1.0, INFEASIBLE_TRY) + torch.where(stuck, STUCK_TRIES, 0.0)
+        s.tries = (s.tries + tried).where(phase.newton, 0.0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import Problem
 from advdim.attacks.rowwise import over, pick, scaled, size
@@ -46,8 +46,8 @@ class SimBA(Attack):
     norms: ClassVar = ("l2",)
     clips: ClassVar = False
 
-    def run(self, ledger: Ledger, rows: Tensor) -> None:
-        x, constraints = ledger.problem.x, ledger.constraints
+    def run(self, results: Results, rows: Tensor) -> None:
+        x, constraints = results.problem.x, results.constraints
         basis = constraints.subspace or subspaces.dct(x.shape[1:], min(x[0].numel(), self.queries // 2)).to(
             x.device
         )
@@ -59,10 +59,10 @@ class SimBA(Attack):
             return Walk.of(problem, delta=torch.zeros_like(problem.x), margin=margin, turn=turn, **steps)
 
         walk = replace(self, queries=self.queries - TRIM_QUERIES)
-        found = ledger.run(walk, ledger.ready.reference, rows, start, replace(constraints, basis=basis))
-        ledger.steps[rows] += found.steps
-        ledger.offer(rows, found.best, found.distance)
-        ledger.trim(rows, TRIM_QUERIES)
+        found = results.run(walk, results.ready.reference, rows, start, replace(constraints, basis=basis))
+        results.steps[rows] += found.steps
+        results.offer(rows, found.best, found.distance)
+        results.trim(rows, TRIM_QUERIES)
 
     def update(self, model: Logits, constraints: Constraints, s: Walk) -> None:
         problem, basis, spent = s.problem, constraints.basis, s.found.steps + 1

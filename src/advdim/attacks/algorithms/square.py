@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import Problem
 from advdim.attacks.rowwise import over, per_image, pick, scaled, size
@@ -35,21 +35,21 @@ class Square(Attack):
     queries: int = 5000
     norms: ClassVar = ("l2", "linf")
 
-    def run(self, ledger: Ledger, rows: Tensor) -> None:
-        self.search(ledger, rows, None)
+    def run(self, results: Results, rows: Tensor) -> None:
+        self.search(results, rows, None)
 
-    def search(self, ledger: Ledger, rows: Tensor, radius: Tensor | None) -> Tensor:
+    def search(self, results: Results, rows: Tensor, radius: Tensor | None) -> Tensor:
         """With a `radius` for each row, it searches at that radius alone. Returns the margins it ends at."""
 
         def start(problem: Problem, at: Tensor) -> Pattern:
             stripes = torch.randn_like(problem.x[:, :, :1]).sign().expand_as(problem.x).contiguous()
-            first = FIRST_RMS * size(stripes, ledger.constraints.norm) if radius is None else radius[at]
+            first = FIRST_RMS * size(stripes, results.constraints.norm) if radius is None else radius[at]
             resizes = torch.full_like(first, radius is None, dtype=torch.bool)
             return Pattern.of(problem, pattern=stripes, radius=first, resizes=resizes)
 
-        found = ledger.run(self, ledger.ready.reference, rows, start)
-        ledger.steps[rows] += found.steps
-        ledger.offer(rows, found.best, found.distance)
+        found = results.run(self, results.ready.reference, rows, start)
+        results.steps[rows] += found.steps
+        results.offer(rows, found.best, found.distance)
         return found.margin
 
     def _window(self, x: Tensor, spent: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from advdim.attacks.engine.ledger import Ledger
+from advdim.attacks.engine.results import Results
 from advdim.attacks.rowwise import scaled, size, unit
 
 POOL = 256  # of the job's own images, among which one of another class is sought
@@ -15,20 +15,20 @@ PASSES = 7  # that bring a start back to the boundary
 BLIND_RMS = 0.1  # of noise, for an image with no example to take its length from
 
 
-def noise(ledger: Ledger, rows: Tensor) -> Tensor:
+def noise(results: Results, rows: Tensor) -> Tensor:
     """A random start, as far out as the example held."""
-    constraints, x, known = ledger.constraints, ledger.problem.x[rows], size(ledger.delta(rows))
+    constraints, x, known = results.constraints, results.problem.x[rows], size(results.delta(rows))
     length = known.where(known > 0, BLIND_RMS * x[0].numel() ** 0.5)
     start = scaled(unit(constraints.project(torch.randn_like(x))), length)
     return start if constraints.coupled else start.clamp_(*constraints.room(x))
 
 
-def toward_other_classes(ledger: Ledger, rows: Tensor, *, nearest: bool = True) -> Tensor:
+def toward_other_classes(results: Results, rows: Tensor, *, nearest: bool = True) -> Tensor:
     """Where the line to an image that meets the goal crosses the boundary; noise if there is no such point.
 
-    The image is the `nearest` one, or else any. What is found is offered to the ledger too.
+    The image is the `nearest` one, or else any. What is found is offered to the results too.
     """
-    everything, line = ledger.problem, ledger.blank(rows)
+    everything, line = results.problem, results.blank(rows)
     problem, every = line.problem, slice(None, None, max(1, len(everything.x) // POOL))
     pool, classes = everything.x[every], everything.logits[every].argmax(1)
 
@@ -42,7 +42,7 @@ def toward_other_classes(ledger: Ledger, rows: Tensor, *, nearest: bool = True) 
         made = torch.cat([made, made[-MADE:].round()])
         pool, classes = (
             torch.cat([pool, made]),
-            torch.cat([classes, ledger.engine.map(ledger.ready.reference, made).argmax(1)]),
+            torch.cat([classes, results.engine.map(results.ready.reference, made).argmax(1)]),
         )
     if nearest:
         cost = torch.cdist(problem.x.flatten(1), pool.flatten(1))
@@ -50,9 +50,9 @@ def toward_other_classes(ledger: Ledger, rows: Tensor, *, nearest: bool = True) 
         cost = torch.rand(len(rows), len(pool), device=pool.device)
     cost, chosen = cost.masked_fill(~meets(), torch.inf).min(1)
     able = line.rows[cost.isfinite()]
-    toward = ledger.constraints.project(pool[chosen[able]] - problem.x[able])
+    toward = results.constraints.project(pool[chosen[able]] - problem.x[able])
     line.offer(able, toward, tolerance=0.0, most=1.0, passes=PASSES)
-    ledger.steps[rows] += PASSES
-    ledger.adopt(rows, line)
+    results.steps[rows] += PASSES
+    results.adopt(rows, line)
     start, lost = line.delta(line.rows), line.missing(line.rows)
-    return start.index_copy_(0, lost, noise(ledger, rows[lost])) if len(lost) else start
+    return start.index_copy_(0, lost, noise(results, rows[lost])) if len(lost) else start

@@ -45,7 +45,7 @@ class Coupled(Geometry):
         level = per_image(size(delta, "l1") * decay / delta[0].numel(), delta)
         return self.constraints.project(delta - delta.clamp(-level, level))
 
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         assert isinstance(at, Dual)
         slope, radius = size(move.gradient), size(at.delta)
         normal = scaled(move.gradient, over(1, slope))
@@ -79,4 +79,4 @@ class Coupled(Geometry):
         stuck = dot(normal, at.delta) - level > STUCK * toward.abs() + STUCK_SLACK * radius
         # The box alone turns the perturbation off the gradient, so a steady gradient counts as straight too.
         turned, at.momentum = STEADY * (1 - dot(normal, at.momentum)), normal
-        return turned.clamp(0, 1).minimum(squared_sine(inner, radius)), stuck.float()
+        return turned.clamp(0, 1).minimum(squared_sine(inner, radius)), stuck

@@ -42,9 +42,12 @@ class Iterate(Record):
     low: Tensor  # the bounds on `delta`
     high: Tensor
 
-    def carried(self) -> list[Tensor]:
-        """What a new round starts without."""
-        return [values for name, values in vars(self).items() if name not in ("low", "high")]
+    def reset(self, rows: Tensor) -> None:
+        """Back to the clean image, in place, where `rows` is true."""
+        kept = per_image(~rows, self.delta).float()  # multiplying is faster than a masked fill
+        for name, values in vars(self).items():
+            if name not in ("low", "high"):
+                values.mul_(kept)
 
 
 class Move(NamedTuple):
@@ -71,13 +74,13 @@ class Geometry:
         """From a perturbation found elsewhere."""
         return replace(self.start(x), delta=delta)
 
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
-        """Step in place. Returns the curvature, from 0 to 1, and whether the box left no way to go."""
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
+        """Step in place. Returns the curvature, from 0 to 1, and perhaps where the box left no way."""
         raise NotImplementedError
 
-    def feasible(self, at: Iterate) -> Tensor | bool:
+    def feasible(self, at: Iterate) -> Tensor:
         """Whether the perturbation meets the constraints, and so may be kept."""
-        return True
+        return at.delta.new_ones(len(at.delta), dtype=torch.bool)
 
 
 def wall_ahead(at: Iterate, direction: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ def squared_sine(inner: Tensor, lengths: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Euclidean(Geometry):
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         free = movable(at, move.gradient)
         loose, scratch = at.delta * free, move.gradient * free
         slope = size(scratch)
@@ -120,7 +123,7 @@ class Euclidean(Geometry):
         step = over(toward - move.decay * over(free.mul_(loose).flatten(1).sum(1), length), length)
         at.delta.mul_(per_image(1 - move.decay, free)).addcmul_(at.momentum, per_image(-step, free))
         at.delta.clamp_(at.low, at.high)
-        return curvature, 0.0
+        return curvature, None
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ class Maximum(Geometry):
     def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         return Iterate(delta, scaled(delta, over(1, size(delta, "linf"))), *self.constraints.room(x))
 
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         gradient, pattern, radius = move.gradient, at.momentum, move.radius
         inner, slope = dot(gradient, at.delta), size(gradient, "l1")
         level, cube = inner - move.decrease, per_image(radius, gradient)
@@ -151,7 +154,7 @@ class Maximum(Geometry):
         if self.constraints.quantize:
             amplitude = (amplitude * TOP_LEVEL - 1 / TOP_LEVEL).ceil().clamp_min(1) / TOP_LEVEL
         at_amplitude(amplitude)
-        return curvature, 0.0
+        return curvature, None
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ class Grid(Geometry):
             return lambda wish: edges.snap(wish)[1]
         return lambda wish: on_grid_(wish).clamp_(at.low, at.high)
 
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         gradient, seen = move.gradient, self._seen(move.x, at)
         now = Iterate(seen(at.delta.clone()), at.momentum, at.low, at.high)
         level, useful = dot(gradient, now.delta) - move.decrease, movable(now, gradient).mul_(gradient)
@@ -200,4 +203,4 @@ class Grid(Geometry):
 
         step = bisect(enough, over(-RETREAT * radius, slope), most, HALVINGS)
         at.delta.addcmul_(gradient, per_image(-step, gradient))
-        return 1 - GRID_STRAIGHTNESS * straight, 0.0
+        return 1 - GRID_STRAIGHTNESS * straight, None

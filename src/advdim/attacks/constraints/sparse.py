@@ -72,7 +72,7 @@ class Manhattan(Geometry):
 
     overshoot: ClassVar[float] = 0.0
 
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         total, searching, quantize = move.radius, move.decay > 0, self.constraints.quantize
         slope = size(movable(at, move.gradient).mul_(move.gradient), "linf")
         at.momentum.lerp_(move.gradient.mul_(per_image(over(1, slope), at.delta)), L1_FRESH)
@@ -87,7 +87,7 @@ class Manhattan(Geometry):
         at.delta.addcmul_(at.momentum, per_image(-step, at.delta)).mul_(per_image(growth, at.delta))
 
         soft_threshold(at, budget, quantize=quantize)
-        return torch.ones_like(total), 0.0
+        return torch.ones_like(total), None
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Sparse(Geometry):
     def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         return Iterate(delta, delta.clone(), *self.constraints.room(x))
 
-    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | float]:
+    def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         scores, count = at.momentum, move.radius
         pull = wall_ahead(at, move.gradient).abs_().mul_(move.gradient)
         step = over(L0_STEP * move.decay + L0_LEAST_STEP, size(pull, "linf"))
@@ -119,4 +119,4 @@ class Sparse(Geometry):
             count = (-blocks * torch.expm1(-count / blocks)).round()
         least = peaks.gather(1, count.long().clamp(1, blocks)[:, None] - 1)[:, 0]
         torch.mul(scores, magnitude.ge_(per_image(least, pull)), out=at.delta).clamp_(at.low, at.high)
-        return torch.ones_like(count), 0.0
+        return torch.ones_like(count), None

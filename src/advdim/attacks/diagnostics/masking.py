@@ -15,7 +15,7 @@ MOST_UNEXPLAINED = 0.1  # continuous networks leave up to 0.02, and k-winners-ta
 
 
 def masked(race: Race) -> bool:
-    rows = race.unbroken(race.ledger.rows)
+    rows = race.unbroken(race.results.rows)
     if not len(rows):
         return False
     rows = rows[:: max(1, len(rows) // SAMPLE)][:SAMPLE]
@@ -27,18 +27,18 @@ def unexplained(race: Race, rows: Tensor) -> float:
 
     Jumps make up the rest, as behind k-winners-take-all or a threshold, and so do ripples.
     """
-    ledger, model = race.ledger, race.ledger.ready.copies.exact
-    problem = ledger.problem.take(rows)
+    results, model = race.results, race.results.ready.copies.exact
+    problem = results.problem.take(rows)
     weights = problem.against(problem.rivals(problem.logits))
 
     def gradient(points: Tensor, weights: Tensor) -> Tensor:
-        return ledger.engine.map(lambda x, w: linearize(model, x)[1](w), points, weights)
+        return results.engine.map(lambda x, w: linearize(model, x)[1](w), points, weights)
 
     def margin(points: Tensor) -> Tensor:
-        return dot(ledger.engine.map(model, points).nan_to_num(0, 0, 0), weights)
+        return dot(results.engine.map(model, points).nan_to_num(0, 0, 0), weights)
 
     at = Iterate(
-        torch.zeros_like(problem.x), gradient(problem.x, weights), *ledger.constraints.room(problem.x)
+        torch.zeros_like(problem.x), gradient(problem.x, weights), *results.constraints.room(problem.x)
     )
     race.ball.descend(at, race.radius(rows), torch.ones_like(problem.sign))
     shares = (torch.arange(PATH_POINTS, device=rows.device).repeat_interleave(len(rows)) + 0.5) / PATH_POINTS

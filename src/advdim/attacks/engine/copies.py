@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from advdim.attacks.diagnostics.diagnosis import Diagnosis
 from advdim.attacks.diagnostics.outputs import apart
 from advdim.attacks.engine import folding
-from advdim.attacks.engine.lanes import Network, never_waits
 from advdim.attacks.engine.queue import Engine
+from advdim.attacks.engine.stepping import Network, never_waits
 from advdim.attacks.goal import Goal, linearize
 from advdim.attacks.rowwise import dot, size, unit
 from advdim.models.contract import Logits, Model
@@ -166,4 +166,6 @@ def _compiled(network: Network, batch: Tensor) -> Network | None:
 
 
 def _for_full_batches(network: Network, full: Logits, other: Logits, slots: int) -> Network:
-    return replace(network, logits=lambda images: (full if len(images) == slots else other)(images), lanes={})
+    return replace(
+        network, logits=lambda images: (full if len(images) == slots else other)(images), steppers={}
+    )

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.state import Found, Rule, State
+from advdim.attacks.engine.stepping import Network
 from advdim.progress import bar
 
 BUFFERS = 16  # image-sized tensors that a slot needs besides the model's activations
@@ -106,23 +106,26 @@ class Engine:
             )  # at least half full
             places = torch.arange(size)
             rows = queue[places % len(queue)]
-            lane = network.lane(rule, constraints, start(there(rows)))
+            stepper = network.stepper(rule, constraints, start(there(rows)))
             rows, queue = rows.where(places < len(queue), -1), queue[size:]  # -1 marks an idle slot
             while busy := int((rows >= 0).sum()):
                 if self.size_for(busy) < len(rows):
                     kept = (rows < 0).argsort(stable=True)[: self.size_for(busy)]
-                    lane, rows = network.lane(rule, constraints, lane.state.take(there(kept))), rows[kept]
+                    stepper, rows = (
+                        network.stepper(rule, constraints, stepper.state.take(there(kept))),
+                        rows[kept],
+                    )
                 self.counts.update({"steps": 1, "slot-steps": len(rows)})
-                free = (lane.step() & (rows >= 0)).nonzero()[:, 0]
+                free = (stepper.step() & (rows >= 0)).nonzero()[:, 0]
                 if not len(free):
                     continue
-                found.put(there(rows[free]), lane.state.found.take(there(free)))
+                found.put(there(rows[free]), stepper.state.found.take(there(free)))
                 waiting[rows[free]], rows[free] = False, -1
                 advance(len(free))
                 if len(queue):
                     free = free[: len(queue)]
                     rows[free], queue = queue[: len(free)], queue[len(free) :]
-                    lane.state.put(there(free), start(there(rows[free])))
+                    stepper.state.put(there(free), start(there(rows[free])))
 
         if count:
             with torch.no_grad(), bar("Attacking", count) as advance:

@@ -16,7 +16,7 @@ from advdim.bounds.budget import within
 from advdim.devices import out_of_memory
 from advdim.models.contract import Logits
 
-KEPT_LANES = 9  # three sizes of three rules; older ones give their buffers back
+KEPT_STEPPERS = 9  # three sizes of three rules; older ones give their buffers back
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Network:
     precision: str = "float32"
     loss_scale: float = 1.0
     noise: float = 0.0  # squared sine of its gradient's error, which a search would take for curvature
-    lanes: dict[object, "Lane"] = field(default_factory=dict)
+    steppers: dict[object, "Stepper"] = field(default_factory=dict)
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.logits(images)
@@ -38,20 +38,20 @@ class Network:
         """Graphs never run at once and keep nothing between steps, so they share their memory."""
         return torch.cuda.graph_pool_handle()
 
-    def lane(self, rule: Rule, constraints: Constraints, state: State) -> "Lane":
-        """The lane of that rule and size, loaded with `state`."""
-        key = (rule, constraints, state.problem.x.shape)
-        if lane := self.lanes.pop(key, None):
-            for buffer, values in zip(lane.state.tensors(), state.tensors(), strict=True):
+    def stepper(self, rule: Rule, constraints: Constraints, state: State) -> "Stepper":
+        """The stepper of that rule and size, loaded with `state`."""
+        key = (rule, constraints, tuple(values.shape for values in state.tensors()))
+        if stepper := self.steppers.pop(key, None):
+            for buffer, values in zip(stepper.state.tensors(), state.tensors(), strict=True):
                 buffer.copy_(values)
         else:
-            # The lane gets a network with no lanes, or the cycle would hold its memory past our end.
+            # The stepper gets a network with no steppers, or the cycle would hold its memory past our end.
             bare = Network(self.logits, False, self.precision, self.loss_scale, self.noise)
             pool = self.pool if self.recordable else None
-            lane = Lane(partial(_update, rule, bare, constraints), state.map(torch.clone), pool)
+            stepper = Stepper(partial(_update, rule, bare, constraints), state.map(torch.clone), pool)
         if self.recordable:
-            self.lanes = dict([*self.lanes.items(), (key, lane)][-KEPT_LANES:])
-        return lane
+            self.steppers = dict([*self.steppers.items(), (key, stepper)][-KEPT_STEPPERS:])
+        return stepper
 
 
 def _update(rule: Rule, model: Logits, constraints: Constraints, state: State) -> None:
@@ -61,7 +61,7 @@ def _update(rule: Rule, model: Logits, constraints: Constraints, state: State) -
 
 
 @dataclass
-class Lane:
+class Stepper:
     update: Callable[[State], None]
     state: State
     pool: Any  # None if steps are not recorded

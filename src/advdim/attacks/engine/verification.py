@@ -21,7 +21,7 @@ INSIDE = 0.1  # the share of a bracket that a secant step keeps clear of, so tha
 
 
 @dataclass(frozen=True)
-class Judge:
+class Verifier:
     share: float  # of the logits in play
     jitter: float
     random: bool
@@ -60,10 +60,10 @@ class Bracket(State):
 
 
 @dataclass(frozen=True)
-class Landing:
+class LineSearch:
     """A secant search on a perturbation's scale, by forward passes. The pass that holds verifies it."""
 
-    judge: Judge
+    verifier: Verifier
     first: float = 1.0  # the factor to try first
     tolerance: float = torch.inf  # how far past the boundary it may end, as a share of the clean margin
     most: float = 4.0  # the largest factor
@@ -87,7 +87,7 @@ class Landing:
         if constraints.subspace:  # elsewhere `point` clips
             delta.clamp_(*constraints.room(x))
         point = constraints.point(x, delta)
-        margin = self.judge.margin(model, point, s.problem, self.share)
+        margin = self.verifier.margin(model, point, s.problem, self.share)
         fooled = margin < 0
         s.keep(point, size(point - x, constraints.norm), fooled & constraints.holds(x, point))
         s.near, s.near_margin = s.near.where(fooled, s.factor), s.near_margin.where(fooled, margin)

@@ -11,10 +11,10 @@ from torch import Tensor
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.diagnosis import Diagnosis
 from advdim.attacks.engine.copies import Copies
-from advdim.attacks.engine.judge import Judge, Landing
-from advdim.attacks.engine.lanes import Network
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.state import Found, Rule, State
+from advdim.attacks.engine.stepping import Network
+from advdim.attacks.engine.verification import LineSearch, Verifier
 from advdim.attacks.goal import Problem
 from advdim.attacks.rowwise import size
 from advdim.bounds.budget import within
@@ -24,7 +24,7 @@ class Ready(Protocol):
     """A model that is ready for attack."""
 
     engine: Engine
-    judge: Judge
+    verifier: Verifier
     diagnosis: Diagnosis
     reference: Network  # the user's own, which verifies
 
@@ -32,7 +32,7 @@ class Ready(Protocol):
     def copies(self) -> Copies: ...
 
 
-class Ledger:
+class Results:
     def __init__(self, problem: Problem, constraints: Constraints, ready: Ready) -> None:
         self.problem, self.constraints, self.ready, self.engine = problem, constraints, ready, ready.engine
         x = problem.x
@@ -43,13 +43,13 @@ class Ledger:
         self.findings: dict[str, int] = {}  # images concerned, by finding
         self.notes: dict[str, Any] = {}  # of the audit or the spot check
 
-    def blank(self, rows: Tensor | None = None, **constraints: Any) -> "Ledger":
-        """An empty ledger of the same problems, or of some `rows`, perhaps under other constraints."""
+    def blank(self, rows: Tensor | None = None, **constraints: Any) -> "Results":
+        """An empty results of the same problems, or of some `rows`, perhaps under other constraints."""
         problem = self.problem if rows is None else self.problem.take(rows)
-        return Ledger(problem, replace(self.constraints, **constraints), self.ready)
+        return Results(problem, replace(self.constraints, **constraints), self.ready)
 
     @contextmanager
-    def apart(self, rows: Tensor, **constraints: Any) -> Iterator["Ledger"]:
+    def apart(self, rows: Tensor, **constraints: Any) -> Iterator["Results"]:
         """A copy of some `rows` under other constraints. What is found and spent there comes back."""
         part = self.blank(rows, **constraints)
         part.examples, part.distance = self.examples[rows], self.distance[rows]
@@ -108,7 +108,7 @@ class Ledger:
             wins = (claimed == least[rows]) & (claimed < self.distance[rows])
             first = torch.full_like(self.rows, len(rows)).scatter_reduce(0, rows[wins], places[wins], "amin")
             places = first[first < len(rows)]
-        rule, tried = Landing(self.ready.judge, **landing), rows[places]
+        rule, tried = LineSearch(self.ready.verifier, **landing), rows[places]
         found = self.run(
             rule, self.ready.reference, tried, lambda part, at: rule.start(part, delta[places[at]])
         )
@@ -119,8 +119,8 @@ class Ledger:
         )
         return self.distance.new_full((len(rows),), torch.nan).index_copy(0, places, found.distance)
 
-    def adopt(self, rows: Tensor, other: "Ledger") -> None:
-        """Take the smaller examples from a ledger of just these `rows`."""
+    def adopt(self, rows: Tensor, other: "Results") -> None:
+        """Take the smaller examples from a results of just these `rows`."""
         better = (other.distance < self.distance[rows]).nonzero()[:, 0]
         self.examples[rows[better]], self.distance[rows[better]] = (
             other.examples[better],
