@@ -16,9 +16,10 @@ from workloads import Workload
 
 from advdim import devices
 from advdim.attacks import attacker
-from advdim.attacks.auto import Scope
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine import copies, folding, queue, stepping
+from advdim.attacks.strategy.figures import RATES, Figures, Quantile
+from advdim.attacks.strategy.stages import Scope
 
 GPU = torch.device("cuda")
 
@@ -56,7 +57,7 @@ def main(name: str, source: str, px: str, count: str = "2000") -> None:
             logits=ready.logits(x),
             method="auto",
             constraints=Constraints(),
-            scope=Scope(),
+            scope=Scope(figures=Figures(quantiles=tuple(Quantile.over(r, labels >= 0) for r in RATES))),
         )
     counts = ready.engine.counts
     print(f"Slot-steps run over those needed: {counts['slot-steps'] / counts['needed']:.2f}")

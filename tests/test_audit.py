@@ -5,14 +5,15 @@ import pytest
 import torch
 from digits import digits, network, ratio
 from PIL import Image
+from test_obstacles import WrongBackward
 from torch import nn
 from truth import assert_near, linear, optimum
 
 import advdim
 from advdim import subspaces
-from advdim.attacks import api
+from advdim.attacks import chunks
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.diagnostics import audit
+from advdim.attacks.strategy import challenge, tactics
 from advdim.jobs import attacking
 
 SHAPE, DEAD_ZONE, HIDDEN = (1, 4, 4), 0.08, 12.0
@@ -77,23 +78,14 @@ def test_one_image_is_searched_from_every_start():
     assert advdim.attack(Shortcut(), images).distance < 1.1 * way
 
 
-def test_on_an_ordinary_network_the_audit_costs_under_two_steps_an_image(monkeypatch):
-    """A tenth of a search on a network for photos."""
-    model, images = network(), digits()[0][:200]
-    result = advdim.attack(model, images)
-    assert result.findings == {} and result.audit["images"] >= 8 and not result.audit["rounds"]
-    monkeypatch.setattr(audit, "audit", lambda *_: result.audit)
-    assert 0 < result.steps.sum() - advdim.attack(model, images).steps.sum() < 2 * len(images)
-
-
-def test_chunks_share_one_verdict(monkeypatch):
-    monkeypatch.setattr(api, "chunk_size", lambda dimension, device: 10)
+def test_later_chunks_get_what_gained_on_the_first(monkeypatch):
+    monkeypatch.setattr(chunks, "chunk_size", lambda dimension, device: 10)
     images, way = shortcut(30)
     result = advdim.attack(Shortcut(), images)
     assert result.findings["audit"] == 30 and (result.distance < 1.2 * way).all()
 
 
-def test_shards_share_one_verdict_and_the_page_gives_it(tmp_path, monkeypatch):
+def test_shards_share_one_audit_and_the_page_gives_it(tmp_path, monkeypatch):
     monkeypatch.setattr(attacking, "CPU_SHARD", 10)
     images, way = shortcut(23)
     (tmp_path / "photos").mkdir()
@@ -105,20 +97,7 @@ def test_shards_share_one_verdict_and_the_page_gives_it(tmp_path, monkeypatch):
     (about,) = run.summary["networks"]
     assert len(about["audits"]) == 1 and about["findings"]["audit"] == 23
     assert (run.samples.sort_values("file")["distance"].to_numpy() < 1.2 * way.numpy()).all()
-    assert (
-        f"lowered the geometric-mean distance by {about['audits'][0]['gains'][0]:.1%}"
-        in run.report.read_text()
-    )
-
-
-class WrongBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient.flip(3) + 0.5 * gradient
+    assert "An audit searched" in run.report.read_text()
 
 
 @pytest.mark.parametrize("kind", ["decoy", "missing branch", "no_grad", "backward"])
@@ -141,27 +120,28 @@ def test_finite_differences_find_a_wrong_gradient(kind):
     assert_near(result.distance, optimum(real, images), 0.01)
 
 
-def test_a_wrong_gradient_that_cannot_be_repaired_is_called_loose(monkeypatch):
-    monkeypatch.setattr("advdim.attacks.auto.FREE_QUERIES", (50, 100))
+def test_a_wrong_gradient_that_cannot_be_repaired_is_called_loose():
     real = linear((3, 20, 20), classes=2)
-    result = advdim.attack(lambda x: real(WrongBackward.apply(x)), torch.rand(2, 3, 20, 20))
-    assert advdim.attacks.findings.loose([{"findings": result.findings}])
+    result = advdim.attack(lambda x: real(WrongBackward.apply(x)), torch.rand(2, 3, 20, 20), effort="quick")
+    assert "misleading" in result.findings and result.loose
 
 
-def test_a_report_keeps_the_smaller_examples_of_its_spot_check(tmp_path, monkeypatch):
-    """With no starts but the clean image, only the spot check can find the short way."""
-    monkeypatch.setattr("advdim.attacks.auto.Restarts.__call__", only_from_the_clean_image())
-    monkeypatch.setattr("advdim.attacks.auto._gradient_free", lambda results, rows: None)
-    images, _ = shortcut(3)
-    long_way = advdim.attack(Shortcut(), images).distance.numpy()
-    run = advdim.measure(Shortcut(), images, out=tmp_path / "run", allow_chance=True, eight_bit=False)
-    assert "spot_check" in run.summary["networks"][0]["findings"]
-    assert run.samples["distance"].sum() < 0.95 * long_way.sum()
+def test_random_search_alone_finds_the_hidden_way(monkeypatch):
+    only = [
+        tactics.REFINE._replace(run=lambda *_: None),
+        *(t for t in tactics.TACTICS if t.name == "random search"),
+    ]
+    monkeypatch.setattr(challenge, "TACTICS", only)
+    monkeypatch.setattr(challenge, "REFINE", only[0])
+    images, way = shortcut(3)
+    result = advdim.attack(Shortcut(), images, norm="linf")
+    assert "spot_check" in result.findings and (result.distance < 1.1 * way).all()
 
 
-def only_from_the_clean_image():
-    search = advdim.attacks.auto.Restarts.__call__
-    return lambda self, rows, kinds: search(self, rows if kinds[0].origin == "clean" else rows[:0], kinds)
+def test_another_method_that_random_search_outdoes_is_loose(tmp_path):
+    options = {"allow_chance": True, "eight_bit": False, "method": "pgd"}
+    run = advdim.measure(Shortcut(), shortcut(3)[0], out=tmp_path / "run", **options)
+    assert "outdone" in run.summary["networks"][0]["findings"] and run.samples["loose"].all()
 
 
 def test_a_kink_at_the_probe_is_not_taken_for_a_wrong_gradient():

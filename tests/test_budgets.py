@@ -81,11 +81,10 @@ def test_an_unreadable_photo_is_not_robust_and_labels_are_needed(photos, tmp_pat
     assert unmet(run) == ["robust_accuracy"] and "no labels" in run.summary["gate"]["reason"]
 
 
-def test_no_gradient_needs_consent(few_photos, tmp_path, monkeypatch):
+def test_no_gradient_needs_consent(few_photos, tmp_path):
     def opaque(x):
         return torch.from_numpy(x.detach().numpy().mean((2, 3))[:, ::-1] * 10)
 
-    monkeypatch.setattr("advdim.attacks.auto.FREE_QUERIES", (50, 200))
     options = {"resolutions": 2, "eps": 0.001, "min_robust_accuracy": 0.5}
     assert unmet(measure(opaque, few_photos, tmp_path / "run", **options)) == ["gradient"]
     assert measure(opaque, few_photos, tmp_path / "run", allow_black_box=True, **options).ok

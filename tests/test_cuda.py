@@ -6,11 +6,11 @@ import gc
 import pytest
 import torch
 from digits import ratio
-from test_engine import BUDGETS, QUERYING, RULES, SHAPE
+from test_engine import BUDGETS, QUERYING, RULES, SHAPE, named
 from truth import convnet, on_grid
 
 import advdim
-from advdim.attacks import api
+from advdim.attacks import chunks
 from advdim.attacks.engine import copies, stepping
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
@@ -31,7 +31,7 @@ def holds(model, result, target=None):
     return fooled[result.success.cpu()].all()
 
 
-@pytest.mark.parametrize("options", RULES, ids=str)
+@pytest.mark.parametrize("options", RULES, ids=named)
 def test_every_rule_is_recorded_and_agrees_with_the_cpu(options, graphs):
     model, images = convnet(), on_grid(40, *SHAPE)
     expected, result = (advdim.attack(model, images, device=d, **options) for d in ("cpu", "cuda"))
@@ -43,14 +43,14 @@ def test_every_rule_is_recorded_and_agrees_with_the_cpu(options, graphs):
         assert ((result.adversarial * 255).round() / 255).equal(result.adversarial)
 
 
-@pytest.mark.parametrize("method", QUERYING, ids=str)
+@pytest.mark.parametrize("method", QUERYING, ids=named)
 def test_black_box_attacks(method):
     model = convnet()
     result = advdim.attack(model, torch.rand(20, *SHAPE), method=method, device="cuda")
     assert result.success.any() and holds(model, result)
 
 
-@pytest.mark.parametrize("options", BUDGETS, ids=str)
+@pytest.mark.parametrize("options", BUDGETS, ids=named)
 def test_robust_accuracy_agrees_with_the_cpu(options, graphs):
     model, images = convnet(), on_grid(60, *SHAPE)
     expected, score = (advdim.robust_accuracy(model, images, device=d, **options) for d in ("cpu", "cuda"))
@@ -90,7 +90,7 @@ def test_a_model_that_waits_for_the_host_runs_without_a_graph(graphs):
 
 
 def test_chunks_come_from_the_host_while_others_are_searched(graphs, monkeypatch):
-    monkeypatch.setattr(api, "chunk_size", lambda dimension, device: 16)
+    monkeypatch.setattr(chunks, "chunk_size", lambda dimension, device: 16)
     model, images = convnet(), torch.rand(50, *SHAPE)
     result = advdim.attack(model, images, device="cuda")
     assert result.success.all() and holds(model, result)

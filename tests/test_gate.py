@@ -136,11 +136,10 @@ def test_no_choice_of_attack_loosens_a_gate(good, photos, tmp_path, attack):
     assert value(run, "mse90") == pytest.approx(mse90(good), rel=1e-3)
 
 
-def test_nor_does_it_pass_a_model_with_no_gradient(few_photos, tmp_path, monkeypatch):
+def test_nor_does_it_pass_a_model_with_no_gradient(few_photos, tmp_path):
     def opaque(x):
         return torch.from_numpy(x.detach().numpy().mean((2, 3))[:, ::-1] * 10)
 
-    monkeypatch.setattr("advdim.attacks.auto.FREE_QUERIES", (50, 200))
     options = {"resolutions": 2, "fail_under": 1e-9}
     run = measure(opaque, few_photos, tmp_path / "run", method="hopskipjump", queries=100, **options)
     assert unmet(run) == ["gradient"] and "no gradient" in run.summary["answer"]

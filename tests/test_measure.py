@@ -42,7 +42,7 @@ def test_rows_match_the_closed_form(run, photos):
     assert (
         len(run.samples) == 40 * 2 * 3 and not run.samples.duplicated(["file", "resolution", "target"]).any()
     )
-    assert all(network["spot_checked"] for network in run.summary["networks"])
+    assert all(network["audits"][0]["tactics"]["random search"][0] for network in run.summary["networks"])
     assert abs(run.summary["scaling"][0]["exponent"]) < 0.01
     assert (rows["mse"] <= rows["mse_8bit"]).all() and np.isinf(
         rows["mse_er"]

@@ -3,13 +3,10 @@ import numpy as np
 import pytest
 import torch
 import truth
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy.stats import binomtest, norm
 from torch import nn
 
 import advdim
-from advdim.attacks.budgeted import audited
 from advdim.attacks.engine import copies
 
 
@@ -95,18 +92,6 @@ def test_effort_goes_to_the_images_near_the_budget():
     assert steps[ratio < 0.8].median() <= 3 and steps[ratio > 2.5].median() < 20
     assert steps[(ratio > 1.01) & (ratio < 1.1)].min() > 200
     assert advdim.robust_accuracy(model, images[:12], eps=0.01, effort="thorough").steps.min() > 500
-
-
-@given(st.lists(st.floats(0.01, 10), min_size=1, max_size=60), st.floats(0, 3))
-@settings(max_examples=40, derandomize=True, deadline=None)
-def test_the_audit_skips_no_row_whose_gap_the_work_would_close(gaps, gain):
-    gap, visits = torch.tensor(gaps), torch.zeros(len(gaps))
-
-    def work(rows):
-        gap[rows], visits[rows] = gap[rows] - gain, visits[rows] + 1
-
-    audited(torch.arange(len(gaps)), lambda rows: gap[rows], work, visits > 0, 4)
-    assert visits.max() == 1 and (gap[visits == 0] > gain).all()
 
 
 def test_a_budget_finer_than_half_precision_is_searched_in_float32(monkeypatch):

@@ -340,7 +340,7 @@ def test_a_study_in_its_own_photos_never_trains_on_its_figures(few_photos, monke
         ("return Colors()", "return Colors(1 / 0)", 2),
         ("return 10 *", "return 1 / 0 *", 2),
         ("return 10 *", "return 10 // (len(x) < 3) *", 2),
-        ("return 10 *", "return 10 // (len(x) < 3 or not x.requires_grad) *", 1),
+        ("return 10 *", "return 10 // (len(x) != 12 or not x.requires_grad) *", 1),
     ],
     ids=["on loading", "on the first image", "on a batch", "in a job"],
 )

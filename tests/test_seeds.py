@@ -155,7 +155,7 @@ def test_every_part_of_a_study_keeps_its_seeds_apart(photos, tmp_path):
     )
     network = run.summary["networks"][-1]
     again = advdim.measure(
-        run.folder / network["checkpoint"], photos, out=tmp_path / "again", effort="quick"
+        run.folder / network["checkpoint"], photos, out=tmp_path / "again", effort="quick", limit=3, seed=5
     ).samples.set_index("file")
     own = rows.query("seed == 6 and resolution == 16 and target.isna()")
     assert network["seed"] == 6 and again["mse"][own["file"]].tolist() == pytest.approx(own["mse"], rel=0.1)

@@ -7,9 +7,7 @@ import torch
 from digits import digits, long_attack, network, ratio
 
 import advdim
-from advdim.attacks import auto
-from advdim.attacks.algorithms.schedule import Effort
-from advdim.attacks.diagnostics import audit
+from advdim.attacks.strategy import challenge, efforts
 
 # Over the independent attack's geometric mean: untargeted, and targeted. It is weak in L0.
 LIMITS = {"l2": (1.015, 1.015), "linf": (1.025, 1.025), "l1": (1.05, 1.02), "l0": (0.54, 0.87)}
@@ -33,17 +31,19 @@ def test_the_default_is_as_tight_as_a_long_independent_attack(norm, targeted):
     assert looseness(norm, targeted) < LIMITS[norm][targeted]
 
 
+@pytest.fixture
+def weakened(monkeypatch):
+    monkeypatch.setitem(efforts.EFFORTS, "default", efforts.EFFORTS["default"]._replace(steps=0.1, rivals=0))
+
+
 @pytest.mark.parametrize(("norm", "targeted"), CASES)
-def test_a_weakened_search_would_be_noticed(norm, targeted, monkeypatch):
-    """The audit would repair it, so it is taken out too."""
-    monkeypatch.setitem(auto.EFFORTS, "default", (0.1, 0))
-    monkeypatch.setattr(auto, "PROBES", [auto.Start("best", Effort(1))])
-    monkeypatch.setitem(auto.MATTERS, "default", 100)
+def test_a_weakened_search_would_be_noticed(norm, targeted, weakened, monkeypatch):
+    """The challenge would repair it, so it is taken out too."""
+    monkeypatch.setattr(challenge, "TACTICS", [])
     assert looseness(norm, targeted) > LIMITS[norm][targeted]
 
 
-def test_the_audit_repairs_a_weakened_search(monkeypatch):
-    monkeypatch.setitem(auto.EFFORTS, "default", (0.1, 0))
+def test_the_challenge_repairs_a_weakened_search(weakened):
     assert looseness("l2", False) < LIMITS["l2"][0]
 
 
@@ -57,21 +57,6 @@ def test_quick_is_within_a_tenth_and_thorough_no_looser(targeted):
 @pytest.mark.parametrize("targeted", [False, True])
 def test_8_bit_examples_lose_little_where_changes_span_many_levels(targeted):
     assert looseness("l2", targeted, quantize=True) < 1.04
-
-
-def test_the_images_that_decide_a_quantile_get_further_steps(monkeypatch):
-    model, images = network(), digits()[0][:100]
-    target = (model(images).argmax(1) + 3) % 10
-    monkeypatch.setattr(audit, "sample_of", lambda results, rows, count: rows[:1])
-    result = advdim.attack(model, images, target=target)
-    monkeypatch.setattr(auto, "_decisive", lambda results, rows, share: rows[:0])
-    without = advdim.attack(model, images, target=target)
-    further = without.distance[result.steps > without.steps] / without.distance_at(0.9).value
-    middle = without.distance_at(0.5).value / without.distance_at(0.9).value
-    near = ((further > 0.95) & (further < 1.15)) | ((further / middle - 1).abs() < 0.05)
-    assert 0 < len(further) < 30 and near.all()
-    assert result.mse_at(0.5).value < without.mse_at(0.5).value
-    assert result.mse_at(0.9).value < without.mse_at(0.9).value
 
 
 def test_two_calls_give_the_same_rows():

@@ -16,12 +16,6 @@ from advdim.bounds.quantile import quantile as quantile
 
 NETWORK = ["model", "regime", "resolution"]
 RATE = 0.9
-BUDGETS: dict[str, dict[str, float]] = {
-    "linf": {f"{levels}/255": levels / 255 for levels in (0.5, 1, 2, 4, 8)},
-    "l2": {f"{radius:g}": radius for radius in (0.1, 0.25, 0.5, 1, 2, 3)},
-    "l1": {f"{radius:g}": radius for radius in (1, 5, 12, 25, 60)},
-    "l0": {f"{count:g}": count for count in (1, 3, 10, 30, 100)},
-}
 
 
 def untargeted(rows: pd.DataFrame) -> pd.DataFrame:

@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch import Tensor
 
-from advdim.attacks.api import check_callable, run_attack
-from advdim.attacks.auto import EFFORTS, Scope
+from advdim.attacks.api import check_callable
+from advdim.attacks.chunks import run_attack
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.findings import FINDINGS
-from advdim.attacks.inputs import as_float, model_inputs
-from advdim.attacks.result import AttackResult
+from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE
+from advdim.attacks.inputs import Budget, as_float, checked_budgets, model_inputs
+from advdim.attacks.result import AttackResult, as_column
 from advdim.attacks.rowwise import NORMS
+from advdim.attacks.strategy.efforts import EFFORTS
+from advdim.attacks.strategy.figures import Figures
+from advdim.attacks.strategy.stages import Scope
 from advdim.bounds.budget import Share, robust_share, within
 from advdim.errors import choose
 from advdim.models.contract import Model
-from advdim.settings.typed import as_budgets, check_budgets, check_default_norm
+from advdim.settings.typed import as_budgets, check_default_norm
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-Budget = float | str
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +82,8 @@ class RobustAccuracy(Share):
             "distance": found.distance.masked_fill(self.robust, torch.nan),
             "steps": found.steps,
         }
-        return pd.DataFrame({"eps": self.eps} | {name: part.cpu().numpy() for name, part in columns.items()})
+        cells = {name: as_column(part) for name, part in columns.items()}
+        return pd.DataFrame({"eps": self.eps} | cells | {"loose": self.loose})
 
     def plot(self, ax: Any = None) -> "Figure":
         return RobustAccuracies({self.eps: self}).plot(ax)
@@ -115,6 +117,7 @@ class RobustAccuracies(dict[float, RobustAccuracy]):
         first = next(iter(self.values()))
         lines = [f"Robust accuracy at {s.norm} {eps:.4g}: {Share.__str__(s)}" for eps, s in self.items()]
         lines.append(f"Clean accuracy on these {len(first.robust)} images: {first.clean}")
+        lines += [LOOSE_SENTENCE] if first.loose else []
         return "\n".join(lines + [" ".join(FINDINGS[name]) for name in first.findings])
 
     def _repr_html_(self) -> str:
@@ -149,24 +152,21 @@ def robust_accuracy(  # type: ignore[misc]
         model, images, labels, device, batch_size: As for `attack`.
         eps: The budget in `norm`, on pixels in [0,1], such as 8 / 255. A list gives a result for each.
         norm: "l2" (the default), "linf", "l1" or "l0". A budget in 255ths must name it.
-        effort: With "thorough", no image is given up early.
+        effort: "quick", "default" or "thorough".
     """
     check_callable(model)
-    budgets = as_budgets(eps)
     if norm is None:
-        check_default_norm(budgets)
+        check_default_norm(as_budgets(eps))
     norm = choose("norm", "l2" if norm is None else norm, NORMS)
-    check_budgets(budgets, norm)
-    scope = Scope(choose("effort", effort, EFFORTS), budgets=tuple(budgets), least=False)
+    budgets = checked_budgets(eps, norm)
+    scope = Scope(choose("effort", effort, EFFORTS), Figures(least=False, budgets=budgets))
     images, labels = model_inputs(model, images, labels)
     found = run_attack(model, images, labels, Constraints(norm), scope, device, batch_size, seed)
-    scores = RobustAccuracies(
-        {
-            budget: RobustAccuracy(
-                **vars(robust_share(found.distance.cpu(), budget)), eps=budget, _images=images, _found=found
-            )
-            for budget in budgets
-        }
-    )
+    scores = RobustAccuracies()
+    for budget in budgets:
+        share = robust_share(found.distance.cpu(), budget)
+        scores[budget] = RobustAccuracy(
+            share.value, share.low, share.high, budget, images, found, loose=found.loose
+        )
     listed = len(budgets) > 1 or isinstance(eps, list | tuple)
     return scores if listed else scores[budgets[0]]

@@ -10,30 +10,39 @@ from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method, resolve_method
-from advdim.attacks.auto import Scope, auto
-from advdim.attacks.budgeted import within_budgets
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.diagnostics.audit import spot_check
 from advdim.attacks.diagnostics.diagnosis import diagnose
+from advdim.attacks.diagnostics.repairs import Gradient
 from advdim.attacks.engine.copies import Copies, copies_of
 from advdim.attacks.engine.queue import Engine, batch_sizes, slots_for
 from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.engine.verification import AFFINE_MARGIN, DEEP_MARGIN, Verifier
-from advdim.attacks.goal import Goal, linearize
+from advdim.attacks.goal import Goal, MultiLabelProblem, Problem, linearize
 from advdim.attacks.rowwise import size
+from advdim.attacks.strategy.spot_check import outdone
+from advdim.attacks.strategy.stages import Scope, auto, to_8_bits
 from advdim.errors import InputError
 from advdim.models.adapters import adapted
 from advdim.models.contract import Model, evaluating
 
 PROBE_SEED = 0x5EED_D1A6  # not a seed that people use, or the probe's noise could be their own first image
+CLEAN_DRAWS = 256  # over which a random model's logits are averaged
 OFF_GRID = 1e-6  # an image this near to an 8-bit one is that one
 
 
 class Attacker:
     """`probe` holds a clean image, and `attacks` is the size of the whole job."""
 
-    def __init__(self, model: Model, probe: Tensor, *, attacks: int, batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        probe: Tensor,
+        *,
+        attacks: int,
+        batch_size: int | None = None,
+        multi_label: bool = False,
+    ) -> None:
         self.device, self.probe, self.attacks = probe.device, probe, attacks
 
         def engine_for(activations: int) -> Engine:
@@ -43,10 +52,10 @@ class Attacker:
 
         self.model = adapted(model, probe)
         with self.holding(PROBE_SEED):
-            self.diagnosis, self.engine = diagnose(self.model, probe[:1], engine_for)
+            self.diagnosis, self.engine = diagnose(self.model, probe[:1], engine_for, multi_label=multi_label)
         self.reference = Network(self.diagnosis.wrap(self.model))
         share = AFFINE_MARGIN if self.diagnosis.affine else DEEP_MARGIN
-        self.verifier = Verifier(share, self.diagnosis.jitter, "random" in self.diagnosis.findings)
+        self.verifier = Verifier(share, self.diagnosis.jitter, self.diagnosis.random)
 
     @contextmanager
     def holding(self, seed: int) -> Iterator[None]:
@@ -67,10 +76,13 @@ class Attacker:
             return copies_of(self.model, self.diagnosis, self.engine, self.attacks)
 
     def logits(self, images: Tensor) -> Tensor:
+        draws = CLEAN_DRAWS if self.diagnosis.random else 1
+
+        def mean(x: Tensor) -> Tensor:  # separate calls: some models draw once for a whole batch
+            return torch.stack([self.reference(x) for _ in range(draws)]).mean(0)
+
         with self.holding(0):
-            return self.engine.map(
-                lambda x: torch.stack(self.verifier.draws(self.reference, x)).mean(0), images
-            )
+            return self.engine.map(mean, images)
 
     def margin_gradients(self, images: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The margin of `label` (by default the prediction), (N,), and its gradient, like `images`."""
@@ -81,6 +93,16 @@ class Attacker:
             return goal.margin(logits), self.engine.map(
                 lambda x, w: linearize(model, x)[1](w), images, weights
             )
+
+    def problem(self, x: Tensor, logits: Tensor, label: Tensor, targeted: Tensor) -> Problem:
+        """`label` is (N,), or (N, labels) of 0 and 1."""
+        sign = torch.where(targeted, -1.0, 1.0)
+        if label.ndim == 1:
+            return Problem(label, sign, x, logits, self.verifier.safety(logits, label))
+        turns = torch.cat([sign[:, None], 1.0 - 2.0 * label], 1)
+        all_right = torch.zeros_like(label[:, 0])
+        safety = self.verifier.safety(logits * turns, all_right)
+        return MultiLabelProblem(all_right, sign, x, logits, safety, turns)
 
     def run(
         self,
@@ -95,43 +117,55 @@ class Attacker:
         seed: int = 0,
         guide: Results | None = None,
     ) -> Results:
-        """Leave `label`, or reach it where `targeted`. `logits` are those of the clean images."""
+        """Leave `label`, or reach it where `targeted`. `logits` are those of the clean images.
+
+        `guide` holds float examples of the same problems, for an 8-bit search to start from.
+        """
         attack = resolve_method(method, constraints)
-        if attack and attack.needs_gradient and "no_gradient" in self.diagnosis.findings:
-            raise InputError(
-                f"The model gives no gradient, which {type(attack).__name__} needs. Use method 'auto'."
-            )
-        if subspace := constraints.subspace:
-            if subspace.dimension != (values := images[0].numel()):
-                raise InputError(
-                    f"The subspace lies in {subspace.dimension} dimensions, the images in {values}."
-                )
-            constraints = replace(constraints, subspace=subspace.to(self.device))
+        if attack and attack.needs_gradient and self.diagnosis.gradient is Gradient.MISSING:
+            name = type(attack).__name__
+            raise InputError(f"The model gives no gradient, which {name} needs. Use method 'auto'.")
+        if attack and label.ndim > 1 and not attack.takes_multi_hot:
+            raise InputError("An attack of your own takes class indices, not multi-hot labels.")
+        constraints = self._fitted(constraints, images, None if attack else scope)
         with self.holding(seed):
             x = constraints.point(images, images.new_zeros(())) if constraints.quantize else images
             rounded = (
                 size(x - images, "linf") > OFF_GRID if constraints.quantize else torch.zeros_like(targeted)
             )
             if rounded.any():
-                if subspace:
+                if constraints.subspace:
                     raise InputError("quantize=True inside a subspace needs 8-bit images to start from.")
                 logits = self.logits(x)
-            if not attack and constraints == Constraints():
-                constraints = Constraints(stairs=self.diagnosis.stairs)
-            results = Results(self.verifier.problem(x, logits, label, targeted), constraints, self)
-            results.distance[(logits.argmax(1) == label) == targeted] = 0.0
-            if self.verifier.random:  # its mean may be right while most draws are not
+            results = Results(self.problem(x, logits, label, targeted), constraints, self)
+            results.distance[results.problem.fooled(logits)] = 0.0
+            if self.diagnosis.random:  # its mean may be right while most draws are not
                 rows = results.missing(results.rows)
                 results.offer(rows, torch.zeros_like(x[rows]), passes=1)
+
             rows = results.missing(results.rows)
             if len(rows) and attack:
                 attack.run(results, rows)
-                if scope.spot_check and not guide and spot_check(results, rows, keep=False):
+                if scope.spot_check and not guide and outdone(results, rows):
                     results.findings["outdone"] = len(rows)
+                results.loose = self.diagnosis.blind or "outdone" in results.findings
+            elif len(rows) and guide:
+                to_8_bits(results, rows, scope, guide)
             elif len(rows):
-                if scope.least:
-                    auto(results, rows, scope, guide)
-                if scope.budgets and not guide:
-                    within_budgets(results, rows, scope)
+                auto(results, rows, scope)
             results.remeasure(images, results.rows[rounded])
             return results
+
+    def _fitted(self, constraints: Constraints, images: Tensor, scope: Scope | None) -> Constraints:
+        """To this device and, for the strategy that has this `scope`, to the model and the question."""
+        if subspace := constraints.subspace:
+            if subspace.dimension != (values := images[0].numel()):
+                raise InputError(
+                    f"The subspace lies in {subspace.dimension} dimensions, the images in {values}."
+                )
+            return replace(constraints, subspace=subspace.to(self.device))
+        if scope and constraints == Constraints():
+            constraints = Constraints(stairs=self.diagnosis.stairs)
+        if scope and not scope.figures.least:
+            constraints = replace(constraints, enough=min(scope.figures.budgets))
+        return constraints

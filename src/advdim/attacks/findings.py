@@ -1,16 +1,18 @@
 """What a report says for each diagnostic: what was seen, and what was done about it."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+import math
+from itertools import zip_longest
+from typing import NotRequired, TypedDict
 
-SAMPLE = 8  # images in an audit. Where other starts help at all, they help about every second one
+LOOSE_SENTENCE = (
+    "These figures are loose: they were still falling when the effort ran out, or no gradient showed the "
+    "way. The model may be far less robust."
+)
 FINDINGS = {
     "probabilities": ("The model returns probabilities.", "The logits behind them were attacked."),
     "random": (
         "The model is random at inference.",
-        "Gradients were averaged over draws. A distance counts if it fools the model in at least 60% of "
-        "256 draws, so that it does in at least half of all draws. At a budget, half of "
-        "them suffice.",
+        "Gradients were averaged over draws. An example counts if it surely fools most draws.",
     ),
     "batch": ("An image's scores depend on the rest of its batch.", "Images were attacked one at a time."),
     "rounding": ("The model rounds its input.", "The search stepped just over the edges of its levels."),
@@ -29,16 +31,20 @@ FINDINGS = {
     ),
     "misleading": (
         "The gradient disagrees with finite differences, and could not be repaired.",
-        "A gradient-free search went on from its examples.",
+        "Every image also got long searches that need no gradient.",
     ),
     "ranked": (
         "The model takes medians or sorts, so its gradient holds for tiny steps only.",
-        "Every image got blurred gradients and restarts.",
+        "Smoothed gradients and restarts were used as far as they gained.",
     ),
-    "no_gradient": ("The model gives no usable gradient.", "A gradient-free search was used."),
+    "no_gradient": ("The model gives no usable gradient.", "Every image got long searches that need none."),
+    "masked": (
+        "The gradient misses jumps in the scores, or drowns in ripples.",
+        "Every image also got long searches that need no gradient.",
+    ),
     "poor_fit": (
         "The gradient vanished or led nowhere.",
-        "Those images got blurred gradients, restarts from noise and from other classes and, if need be, a "
+        "Those images got smoothed gradients, restarts from noise and from other classes and, if need be, a "
         "gradient-free search.",
     ),
     "no_room": (
@@ -46,17 +52,12 @@ FINDINGS = {
         "Those images got restarts from noise and from other classes, and longer ones if any worked.",
     ),
     "audit": (
-        "The audit found smaller examples from other starts.",
-        "Every image got long searches with blurred gradients, from noise and from other classes.",
+        "Attacks of other kinds found smaller examples for the typical image.",
+        "Every image got them, for as long as they gained.",
     ),
     "spot_check": (
-        "A gradient-free spot check beat the gradient search.",
-        "The images of its batch got those searches, and a gradient-free search if it won again.",
-    ),
-    "masked": (
-        "Within the budget, the gradient misses jumps in the scores, or random search does as well as it.",
-        "The images that were left got the minimum-norm search, and those in reach 5,000 queries of random "
-        "search.",
+        "A search with no gradient beat the gradient search.",
+        "It went on for as long as it gained.",
     ),
     "outdone": (
         "A gradient-free spot check beat the chosen method.",
@@ -65,39 +66,41 @@ FINDINGS = {
 }
 
 
-class Verdict(TypedDict):
-    """Of an audit."""
+class Audit(TypedDict):
+    """What the challenge of a job's figures did."""
 
-    images: int  # in its sample
-    gains: list[float]  # the share by which each pass over the sample lowered its geometric-mean distance
-    rounds: int  # of the remedies, which every image then got
-    settled: bool  # whether the last pass gained too little to matter
-
-
-def shared(verdict: Verdict | None) -> Verdict | None:
-    """The verdict, if its sample was full and it can stand for the rest of the job."""
-    return verdict if verdict and verdict["images"] >= SAMPLE else None
+    images: int  # that were attacked again
+    gains: list[float]  # the share by which each round lowered their geometric-mean distance
+    rounds: int  # after the first
+    settled: bool  # whether the figures held in the last
+    tactics: NotRequired[dict[str, list[list[float]]]]  # the latest gains of each, at each of its lengths
 
 
-def audit_sentence(verdict: Verdict) -> str:
-    images, gains, rounds = verdict["images"], verdict["gains"], verdict["rounds"]
-    first = (
-        f"An audit searched {images} image{'s' * (images != 1)} again, from noise with blurred gradients and "
-        f"from an image of another class. That lowered the geometric-mean distance by {gains[0]:.1%}"
-    )
-    if not rounds:
-        return f"{first}, too little to change the answer."
-    return (
-        f"{first}, so every image got {rounds} round{'s' * (rounds != 1)} of longer searches from such "
-        f"starts. One more, on the sample, gained {gains[-1]:.1%}"
-        f"{'' if verdict['settled'] else ': smaller examples remain'}."
+def merged(earlier: Audit | None, later: Audit | None) -> Audit | None:
+    """Of two parts of one job."""
+    if not (earlier and later):
+        return earlier or later
+    images = earlier["images"] + later["images"]
+    share = later["images"] / max(1, images)
+    pairs = zip_longest(earlier["gains"], later["gains"], fillvalue=0.0)
+    return Audit(
+        images=images,
+        gains=[1 - (1 - first) ** (1 - share) * (1 - second) ** share for first, second in pairs],
+        rounds=max(earlier["rounds"], later["rounds"]),
+        settled=earlier["settled"] and later["settled"],
+        tactics=later["tactics"],
     )
 
 
-def loose(networks: Iterable[Mapping[str, Any]]) -> bool:
-    """Whether any network of a run's summary has distances that say little about the least."""
-    return any(
-        name in network["findings"]
-        for network in networks
-        for name in ("no_gradient", "misleading", "outdone")
+def audit_sentence(audit: Audit) -> str:
+    images, rounds = audit["images"], audit["rounds"] + 1
+    gain = 1 - math.prod(1 - gain for gain in audit["gains"])
+    who = "1 image" if images == 1 else f"{images} images"
+    when = "1 round" if rounds == 1 else f"{rounds} rounds"
+    end = (
+        "In the last round the figures held."
+        if audit["settled"]
+        else "The figures were still falling at the end."
     )
+    lowered = f"lowered their geometric-mean distance by {gain:.1%}"
+    return f"An audit searched {who} again, in {when}, and {lowered}. {end}"

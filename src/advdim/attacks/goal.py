@@ -42,12 +42,21 @@ class Goal(Record):
         own, others = self.split(logits)
         return own[:, None] - others
 
+    def margin_to(self, logits: Tensor, rival: Tensor) -> Tensor:
+        """Against each row's `rival`, which may be `ALL_RIVALS`."""
+        lead = self.margins(logits).gather(1, rival.clamp_min(0)[:, None])[:, 0]
+        return torch.where(rival == ALL_RIVALS, self.margin(logits), lead)
+
     def fooled(self, logits: Tensor, lead: Tensor | float = 0.0) -> Tensor:
         """The one test of success: the goal is met by more than `lead`, or wins a tie by `argmax`."""
         margin = self.margin(logits)
         says_label = self.scores(logits).argmax(1) == self.label
         wins_tie = (margin == 0) & (says_label == self.targeted)
         return (margin < -lead) | wins_tie
+
+    def met_by(self, logits: Tensor) -> Tensor:
+        """(N, M): whether each of M other images, with these `logits`, would meet each row's goal."""
+        return (logits.argmax(1) == self.label[:, None]) == self.targeted[:, None]
 
     def against(self, rivals: Tensor) -> Tensor:
         """The weights on the logits that give the margin against a mixture of `rivals`, (N, classes)."""
@@ -66,8 +75,7 @@ class Goal(Record):
         alone, column = rival != ALL_RIVALS, rival.clamp_min(0)[:, None]
         one_hot = torch.zeros_like(logits).scatter_(1, column, 1.0)
         mixture = torch.where(alone[:, None], one_hot, self.rivals(logits, temperature))
-        margin = torch.where(alone, self.margins(logits).gather(1, column)[:, 0], self.margin(logits))
-        return margin, self.against(mixture)
+        return self.margin_to(logits, rival), self.against(mixture)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """Weights whose gradient is parallel to that loss's, but does not underflow on a confident model."""
@@ -97,6 +105,9 @@ class MultiLabelProblem(Problem):
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits * self.turns
+
+    def met_by(self, logits: Tensor) -> Tensor:
+        return ((logits > 0) != (self.turns[:, None] < 0)).any(2)
 
 
 def linearize(model: Logits, point: Tensor) -> tuple[Tensor, Pullback]:

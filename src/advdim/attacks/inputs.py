@@ -15,7 +15,9 @@ from advdim.errors import InputError
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Model, size_of
 from advdim.models.predicting import takes_gray
+from advdim.settings.typed import as_budgets, check_budgets
 
+type Budget = float | str
 NAMED = 5  # images in a message
 
 
@@ -26,9 +28,7 @@ def checked_images(images: Any, *, box: bool = True) -> Tensor:
     return images
 
 
-def model_inputs(
-    model: Model, source: Any, labels: Any, *, keep_bytes: bool = True, box: bool = True
-) -> tuple[Tensor, Any]:
+def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) -> tuple[Tensor, Any]:
     """Any source of images as one checked tensor; and `labels`, or else those that came with the images."""
     if labels is not None:
         refuse_shuffled(source, "labels")
@@ -39,13 +39,19 @@ def model_inputs(
             size_of(described.resolution), described.channels, recipe=described.recipe
         )
     with torch.inference_mode(False):
-        images, own = gathered(source, preprocessing, keep_bytes=keep_bytes)
+        images, own = gathered(source, preprocessing)
         images = checked_images(images, box=box)
         if images.shape[1] == 3 and takes_gray(model, images.shape[2:]):
             images = as_gray(images)
     if labels is None and isinstance(source, Images) and described and described.classes:
         own = source.labels_for(described.classes)
     return images, own if labels is None else labels
+
+
+def checked_budgets(eps: Budget | Sequence[Budget], norm: str) -> tuple[float, ...]:
+    budgets = as_budgets(eps)
+    check_budgets(budgets, norm)
+    return tuple(budgets)
 
 
 def as_float(images: Tensor, device: torch.device, *, box: bool = True) -> Tensor:
@@ -66,6 +72,25 @@ def check_logits(logits: Tensor, names: Sequence[object]) -> Tensor:
             f"{listed}. It must take pixels in [0,1]."
         )
     return logits
+
+
+def is_multi_hot(labels: Any, count: int) -> bool:
+    """Rows of 0 and 1 that are not all one-hot."""
+    try:
+        given = as_tensor(labels)
+    except InputError:
+        return False
+    if given.ndim != 2 or len(given) != count or given.shape[1] < 2:
+        return False
+    return bool(((given == 0) | (given == 1)).all() and (given.sum(1) != 1).any())
+
+
+def checked_multi_hot(labels: Any, outputs: int) -> Tensor:
+    with torch.inference_mode(False):
+        given = as_tensor(labels).cpu().long().clone()
+    if given.shape[1] != outputs:
+        raise InputError(f"The model has {outputs} outputs, got multi-hot labels with {given.shape[1]}.")
+    return given
 
 
 def checked_classes(name: str, values: Any, count: int, classes: int | None) -> Tensor:

@@ -1,13 +1,13 @@
 """What `attack` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from advdim.attacks.findings import FINDINGS, Verdict, audit_sentence
+from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE, Audit, audit_sentence
 from advdim.bounds.budget import robust_share
 from advdim.bounds.quantile import Estimate, quantile
 from advdim.data.saving import save_exactly
@@ -21,18 +21,24 @@ if TYPE_CHECKING:
 SHOWN_RATES = (0.1, 0.5, 0.9)  # in a notebook
 
 
+def as_column(values: Tensor) -> Any:
+    """A multi-hot row goes into one cell."""
+    return values.cpu().numpy() if values.ndim == 1 else values.tolist()
+
+
 @dataclass(frozen=True, repr=False)
 class AttackResult:
     adversarial: Tensor  # like the images; where `success` is False it is the clean image
     distance: Tensor  # (N,) in `norm`; 0 if already fooled, inf if no example was found
     mse: Tensor  # (N,)
-    prediction: Tensor  # (N,) for the clean images
+    prediction: Tensor  # (N,) for the clean images; multi-hot if the labels are
     attacked: Tensor  # (N,) True for the images that a success rate counts: those not yet fooled
     steps: Tensor  # (N,) gradients taken, or queries made by a black-box attack
     norm: str
     quantized: bool
     findings: dict[str, int]  # images concerned, for each diagnostic that fired
-    audit: Verdict | None = None  # of the method auto
+    audit: Audit | None = None  # of the method auto
+    loose: bool = False  # the model may be far less robust than these distances say
 
     @property
     def success(self) -> Tensor:
@@ -44,13 +50,16 @@ class AttackResult:
 
     def mse_at(self, rate: float = 0.9) -> Estimate:
         """The MSE that fools `rate` of the attacked images. Failures stay in the count."""
-        return quantile(self.mse[self.attacked].cpu().numpy(), rate)
+        return replace(quantile(self.mse[self.attacked].cpu().numpy(), rate), loose=self.loose)
 
     def distance_at(self, rate: float = 0.9) -> Estimate:
-        return quantile(self.distance[self.attacked].cpu().numpy(), rate)
+        return replace(quantile(self.distance[self.attacked].cpu().numpy(), rate), loose=self.loose)
 
     def robust_accuracy(self, budget: float) -> float:
-        """The share of all images that are not fooled within `budget`, in this result's norm."""
+        """The share of all images that are not fooled within `budget`, in this result's norm.
+
+        It has been challenged at the budgets of `attack`'s `eps`.
+        """
         return robust_share(self.distance.cpu().numpy(), budget).value
 
     def to_frame(self) -> "pd.DataFrame":
@@ -58,7 +67,8 @@ class AttackResult:
         import pandas as pd
 
         names = ("prediction", "attacked", "success", "distance", "mse", "steps")
-        return pd.DataFrame({name: getattr(self, name).cpu().numpy() for name in names}).rename_axis("image")
+        columns = {name: as_column(getattr(self, name)) for name in names}
+        return pd.DataFrame(columns | {"loose": self.loose}).rename_axis("image")
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """`robust_accuracy` against the budget, with its 95% band."""
@@ -87,6 +97,7 @@ class AttackResult:
         lines.append(f"MSE90 {self.mse_at(0.9)}")
         lines.append(f"{self.norm} distance at 90% {self.distance_at(0.9)}")
         lines += [audit_sentence(self.audit)] if self.audit else []
+        lines += [LOOSE_SENTENCE] if self.loose else []
         return "\n".join(lines + [" ".join(FINDINGS[name]) for name in self.findings])
 
     def _repr_html_(self) -> str:

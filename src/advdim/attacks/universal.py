@@ -4,6 +4,7 @@ from torch import Tensor
 
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.constraints import subspaces
+from advdim.attacks.goal import Goal
 from advdim.attacks.rowwise import unit
 
 PASSES = 6
@@ -11,7 +12,7 @@ PASSES = 6
 
 def fooled_by(attacker: Attacker, images: Tensor, before: Tensor, change: Tensor, box: bool) -> Tensor:
     """Whether `change` moves each image off its prediction `before`."""
-    return attacker.logits(_moved(images, change, box)).argmax(1) != before
+    return Goal(before, images.new_ones(len(images))).fooled(attacker.logits(_moved(images, change, box)))
 
 
 def _moved(images: Tensor, change: Tensor, box: bool) -> Tensor:

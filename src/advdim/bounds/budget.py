@@ -13,6 +13,12 @@ from advdim.bounds.quantile import LOOSE
 # What float32 adds to a change of exactly the budget: in summing its norm, and in adding it to a pixel.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 1e-5, 1e-7
 LEVELS = 255  # steps from black to white in an 8-bit image
+CUSTOMARY: dict[str, dict[str, float]] = {  # the budgets of the literature, by norm and as they are written
+    "linf": {f"{levels}/255": levels / LEVELS for levels in (0.5, 1, 2, 4, 8)},
+    "l2": {f"{radius:g}": radius for radius in (0.1, 0.25, 0.5, 1, 2, 3)},
+    "l1": {f"{radius:g}": radius for radius in (1, 5, 12, 25, 60)},
+    "l0": {f"{count:g}": count for count in (1, 3, 10, 30, 100)},
+}
 
 
 def within(distance: Any, eps: Any) -> Any:

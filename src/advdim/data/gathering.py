@@ -34,12 +34,10 @@ def refuse_shuffled(source: Any, what: str) -> None:
         raise InputError(f"The loader shuffles, so the {what} would go to other images. Pass shuffle=False.")
 
 
-def gathered(
-    source: Any, preprocessing: Preprocessing | None = None, *, keep_bytes: bool = True
-) -> tuple[Tensor, Any]:
-    """The images, and the labels that came with them or None. A stream gives a tensor of the caller's own.
+def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[Tensor, Any]:
+    """The images, and the labels that came with them or None.
 
-    PIL images go through any `preprocessing`. Without `keep_bytes`, a stream of uint8 gives float32.
+    PIL images go through any `preprocessing`.
     """
     if isinstance(source, Images):
         return source.images, source.labels
@@ -50,7 +48,7 @@ def gathered(
         return torch.empty(0, 0, 0, 0), None
     first = start[0]
     check_layout(first[None])
-    dtype = torch.uint8 if keep_bytes and first.dtype == torch.uint8 else torch.float32
+    dtype = torch.uint8 if first.dtype == torch.uint8 else torch.float32
     row = torch.empty(first.shape, dtype=dtype)
     buffer = bytearray()  # it grows in place, where NumPy's resize makes a copy
     labels: list[Label] = []

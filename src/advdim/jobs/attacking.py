@@ -6,24 +6,31 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from advdim import storage
 from advdim.attacks.algorithms.pgd import PGD
 from advdim.attacks.algorithms.registry import NAMED, Method, resolve_method
-from advdim.attacks.api import STEP_GRID, best_step, chunk_size
+from advdim.attacks.api import STEP_GRID, best_step
 from advdim.attacks.attacker import Attacker
+from advdim.attacks.chunks import chunk_size
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.findings import Audit, merged
 from advdim.attacks.inputs import as_float
+from advdim.attacks.strategy.figures import Quantile
 from advdim.data.collection import Photo
 from advdim.data.pixels import as_levels, as_unit
+from advdim.errors import InputError
+from advdim.jobs.challenging import challenge_rows
 from advdim.jobs.job import Job, job_folder
-from advdim.jobs.rows import AttackSet, attack_batch
+from advdim.jobs.rows import AttackSet, Batch, attack_batch
 from advdim.models.contract import Model
 from advdim.runs.run import write_rows
 from advdim.settings.common import Attacking
@@ -31,8 +38,10 @@ from advdim.settings.common import Attacking
 MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
 GALLERY = 3
 CPU_SHARD, GPU_SHARD = 64, 8192  # attacks: up to a minute's work, which is what a kill may lose
+CHALLENGED_SHARE = 0.3  # of the shards' cost, that the challenge of their quantiles adds
+ROWS = "rows.parquet"
 TUNING_IMAGES = 48
-Read = tuple[
+type Read = tuple[
     np.ndarray, dict[str, str]
 ]  # the readable photos as uint8 or float32, and why the others are not
 
@@ -158,11 +167,71 @@ def attack_jobs(
     """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
     per_image = recipe.untargeted + len(recipe.targets)
     queue = chunk_size(3 * math.prod(subject.size or (subject.resolution,) * 2), subject.device)
-    size = max(1, min(queue, CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD) // per_image)
+    most = min(queue, CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD)
+    size, whole = max(1, most // per_image), len(photos) * per_image <= most
     needs = (*subject.needs, *filter(None, [tuning]))
+    recipe = replace(recipe, customary=False) if constraints else recipe
+
+    def actual_recipe() -> AttackSet:
+        actual = replace(recipe, constraints=constraints()) if constraints else recipe
+        if not tuning:
+            return actual
+        tuned = PGD(step=tuning.notes["step"])
+        return replace(actual, pgd=tuned) if recipe.pgd else replace(actual, method=tuned)
+
+    def example(folder: Path, file: str, target: int | None) -> Path:
+        return folder / "examples" / example_name(file, subject, target)
+
+    def attack(
+        folder: Path, some: Sequence[Photo], pixels: np.ndarray, how: AttackSet, **options: Any
+    ) -> Batch:
+        return attack_batch(
+            bench.attacker(subject, len(photos) * per_image),
+            pixels,
+            subject.labels(some),
+            how,
+            names=[photo.name for photo in some],
+            save_as=(lambda image, target: example(folder, some[image].name, target)) if save else None,
+            oracle=oracle,
+            **options,
+        )
+
+    def last_job(shards: list[Job]) -> Job:
+        """Its rows stand for those of all `shards`."""
+        by_name = {photo.name: photo for photo in photos}
+
+        def run(folder: Path) -> dict[str, Any]:
+            def again(
+                files: Sequence[str], pairs: Tensor, quantiles: tuple[Quantile, ...], audit: Audit | None
+            ) -> Batch:
+                some, how = [by_name[file] for file in files], replace(actual_recipe(), pgd=None)
+                pixels, skipped = subject.read(some)
+                if skipped:
+                    raise InputError(f"{next(iter(skipped))} could be read at first, and now cannot.")
+                return attack(folder, some, pixels, how, pairs=pairs, quantiles=quantiles, audit=audit)
+
+            paths = [shard.folder / ROWS for shard in shards]
+            if not (tables := [pd.read_parquet(path) for path in paths if path.exists()]):
+                return {"skipped": {}}
+            rows = pd.concat(tables, ignore_index=True)
+            at_once = chunk_size(int(rows["dimension"].iloc[0]), subject.device)
+            rows, notes = challenge_rows(
+                rows, shards[0].notes.get("audit"), at_once, again, partial(example, folder)
+            )
+            write_rows(folder / ROWS, rows)
+            return notes | {"skipped": {}, "replaces_rows": True}
+
+        return Job(
+            f"{purpose}: {subject.title}, the images that decide its quantiles",
+            job_folder(work, "attack", [shard.key for shard in shards]),
+            run,
+            tuple(shards),
+            CHALLENGED_SHARE * sum(shard.cost for shard in shards),
+            (subject.model, subject.resolution),
+        )
 
     def job(start: int, first: Job | None) -> Job:
-        """The `first` shard, a random sample like any other, holds the audit whose verdict all share."""
+        """The `first` shard is a random sample like any other. The others learn from it what gains."""
         shard = photos[start : start + size]
 
         def run(folder: Path) -> dict[str, Any]:
@@ -170,26 +239,15 @@ def attack_jobs(
             kept = [photo for photo in shard if photo.name not in skipped]
             if not kept:
                 return {"skipped": skipped}
-            actual = replace(recipe, constraints=constraints()) if constraints else recipe
-            if tuning:
-                tuned = PGD(step=tuning.notes["step"])
-                actual = replace(actual, pgd=tuned) if recipe.pgd else replace(actual, method=tuned)
-
-            def path(image: int, target: int | None) -> Path:
-                return folder / "examples" / example_name(kept[image].name, subject, target)
-
             attacker = bench.attacker(subject, len(photos) * per_image)
-            outcome = attack_batch(
-                attacker,
+            outcome = attack(
+                folder,
+                kept,
                 pixels,
-                subject.labels(kept),
-                actual,
-                names=[photo.name for photo in kept],
-                whole=len(photos) <= size,
-                verdict=first.notes.get("audit") if first else None,
-                keep_examples=GALLERY * (start == 0),
-                save_as=path if save else None,
-                oracle=oracle,
+                actual_recipe(),
+                quantiles=None if whole else (),
+                audit=first.notes.get("audit") if first else None,
+                keep_examples=GALLERY if start == 0 else 0,
             )
             names = np.array([photo.name for photo in kept])
             about = {
@@ -207,7 +265,7 @@ def attack_jobs(
                 axis=1,
             )
             if len(rows):
-                write_rows(folder / "rows.parquet", rows)
+                write_rows(folder / ROWS, rows)
             if outcome.examples:
                 write_rows(
                     folder / "gallery.parquet",
@@ -222,13 +280,13 @@ def attack_jobs(
             subject.key,
             subject.title,
             identity,
-            (start == 0, len(photos) <= size, first and first.key),
+            (start == 0, whole, first and first.key),
             repr(recipe),
             variant,
             save,
             tuning and tuning.key,
         )
-        steps = 150 if isinstance(recipe.method, PGD) else getattr(recipe.method, "queries", 30) / 2
+        steps = 150 if isinstance(recipe.method, PGD) else getattr(recipe.method, "queries", 60) / 2
         steps = steps * (1 + recipe.eight_bit) * (4 if subject.regime == "jpeg" else 1) + 150 * bool(
             recipe.pgd
         )
@@ -243,9 +301,11 @@ def attack_jobs(
             (subject.model, subject.resolution),
         )
 
-    jobs = [job(0, None)] if photos else []
-    audited = jobs[0] if jobs and recipe.method == "auto" else None
-    return jobs + [job(start, audited) for start in range(size, len(photos), size)]
+    if not photos:
+        return []
+    shards, auto = [job(0, None)], recipe.method == "auto"
+    shards += [job(start, shards[0] if auto else None) for start in range(size, len(photos), size)]
+    return [*shards, last_job(shards)] if auto and not whole else shards
 
 
 def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
@@ -256,8 +316,17 @@ def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
     }
     precision = next((note["precision"] for note in notes if "precision" in note), "float32")
     about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
-    audits = [note["audit"] for note in notes if note.get("audit")]
-    return about | totals | {"findings": dict(findings), "search_precision": precision, "audits": audits}
+    audit = reduce(merged, (note.get("audit") for note in notes), None)
+    return (
+        about
+        | totals
+        | {
+            "findings": dict(findings),
+            "search_precision": precision,
+            "audits": [audit] if audit else [],
+            "challenged": sorted({eps for note in notes for eps in note.get("challenged", ())}),
+        }
+    )
 
 
 def _gallery(

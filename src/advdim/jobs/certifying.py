@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from advdim.attacks.api import chunk_size
+from advdim.attacks.chunks import chunk_size
 from advdim.attacks.inputs import as_float
 from advdim.data.collection import Photo
 from advdim.jobs.attacking import Subject, Workbench

@@ -15,7 +15,11 @@ from advdim.runs.run import replace_outputs
 
 def gather(jobs: Sequence[Job], name: str = "rows") -> pd.DataFrame:
     """The rows of `jobs`, or none at all if any of them failed: half a network's rows would mislead."""
-    paths = [job.folder / f"{name}.parquet" for job in jobs] if all(job.done for job in jobs) else []
+    if not all(job.done for job in jobs):
+        return pd.DataFrame()
+    last = [job for job in jobs if name == "rows" and job.notes.get("replaces_rows")]
+    replaced = {need.key for job in last for need in job.needs}
+    paths = [job.folder / f"{name}.parquet" for job in jobs if job.key not in replaced]
     return stacked([pd.read_parquet(path) for path in paths if path.exists()])
 
 
@@ -38,12 +42,16 @@ def publish_examples(
     folder: Path, subjects: Sequence[Subject], jobs: Sequence[Job], rows: pd.DataFrame
 ) -> pd.DataFrame:
     """Gather the saved examples under `examples/`, and name each in its row."""
-    files = [path for job in jobs if job.done for path in (job.folder / "examples").glob("*.png")]
+    # A later job's example of one name is the smaller.
+    by_name = {
+        path.name: path for job in jobs if job.done for path in (job.folder / "examples").glob("*.png")
+    }
+    files = list(by_name.values())
     replace_outputs(folder, "examples", [publish(path, folder / "examples" / path.name) for path in files])
     if not files or not len(rows):
         return rows
     saved, by_title = (
-        {path.name for path in files},
+        set(by_name),
         {(s.model, s.regime, s.resolution, s.seed): s for s in subjects},
     )
     names = [

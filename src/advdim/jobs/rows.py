@@ -1,5 +1,6 @@
 """From a batch of images to rows of the one table."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,17 +14,21 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.registry import Method
-from advdim.attacks.api import chunk_size
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.auto import Scope
+from advdim.attacks.chunks import chunk_size
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.results import Results
-from advdim.attacks.findings import Verdict, shared
+from advdim.attacks.findings import Audit, merged
 from advdim.attacks.inputs import as_float, check_logits
+from advdim.attacks.strategy.figures import RATES, Figures, Quantile
+from advdim.attacks.strategy.stages import Scope
+from advdim.bounds.budget import CUSTOMARY
 from advdim.data.codec import through_jpeg
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
 from advdim.runs.run import SURVIVAL_QUALITY
+
+RISK_MSES = [10.0**power for power in range(-12, 1)]  # at which a report's table of risks gives accuracy
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,17 @@ class AttackSet:
     eight_bit: bool = False
     prediction_change: bool = True  # also attack misclassified images, for the PC risk
     seed: int = 0
-    budgets: tuple[float, ...] = ()  # images near these get further effort
+    budgets: tuple[float, ...] = ()  # at which the user has asked for robust accuracy
+    customary: bool = True  # a page will give it at its own budgets too
+
+    def figures(self, dimension: int) -> Figures:
+        """The budgets to challenge, for images with so many values."""
+        norm, customary = self.constraints.norm, list[float]()
+        if self.customary and not self.budgets:
+            customary += CUSTOMARY[norm].values()
+        if self.customary and norm == "l2":
+            customary += [math.sqrt(dimension * mse) for mse in RISK_MSES]
+        return Figures(budgets=self.budgets, customary=tuple(customary))
 
     def toward(self, targets: Sequence[int], *, save: bool) -> "AttackSet":
         """The targeted attacks alone. They search the 8-bit grid only to `save` their examples."""
@@ -50,11 +65,12 @@ class AttackSet:
             eight_bit=save,
             prediction_change=False,
             budgets=(),
+            customary=False,
         )
 
     def bare(self) -> "AttackSet":
         """The main attack alone, for validation and controls."""
-        return replace(self, pgd=None, eight_bit=False, prediction_change=False)
+        return replace(self, pgd=None, eight_bit=False, prediction_change=False, customary=False)
 
 
 @dataclass
@@ -64,6 +80,19 @@ class Batch:
     examples: dict[int, np.ndarray]  # untargeted, by place in the batch, for the gallery
 
 
+def reported_quantiles(target: Tensor, truth: Tensor, prediction: Tensor) -> tuple[Quantile, ...]:
+    """Those that a page or a gate takes of a job's attacks. `target` is -1 for an untargeted one."""
+    right, wrong = (target < 0) & (prediction == truth), (target < 0) & (prediction != truth)
+    # Some figures leave a misclassified image out, and others count it at distance 0.
+    quantiles = [
+        Quantile.over(rate, right, zeros) for rate in RATES for zeros in sorted({0, int(wrong.sum())})
+    ]
+    pooled = (target >= 0) & (target != prediction)
+    pools = [pooled, *(pooled & (target == one) for one in target[pooled].unique())]
+    quantiles += [Quantile.over(max(RATES), pool) for pool in pools]
+    return tuple(quantile for quantile in quantiles if quantile.members.any())
+
+
 def attack_batch(
     attacker: Attacker,
     pixels: np.ndarray,
@@ -71,15 +100,17 @@ def attack_batch(
     recipe: AttackSet,
     *,
     names: Sequence[str] | None = None,
-    whole: bool = True,
-    verdict: Verdict | None = None,
+    pairs: Tensor | None = None,
+    quantiles: tuple[Quantile, ...] | None = None,
+    audit: Audit | None = None,
     keep_examples: int = 0,
     save_as: Callable[[int, int | None], Path] | None = None,
     oracle: Callable[[Tensor], Any] | None = None,
 ) -> Batch:
     """All of a batch's attacks, toward every target, go through the engine as one queue.
 
-    `whole` says that they are all of their job. If not, `verdict` is that of the job's audit, if any.
+    `pairs`, (attacks, 2), chooses some of them by image and target. Without `quantiles`, they are their whole
+    job. `audit` is that of an earlier part of the job.
     """
     device = attacker.device
     images = as_float(torch.from_numpy(pixels).to(device), device)
@@ -87,23 +118,24 @@ def attack_batch(
     prediction = logits.argmax(1)
     truth = prediction if labels is None else torch.from_numpy(labels).to(device)
     goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), device=device)
-    image, goal = torch.cartesian_prod(torch.arange(len(images), device=device), goals).T
+    every = torch.cartesian_prod(torch.arange(len(images), device=device), goals)
+    image, goal = (every if pairs is None else pairs.to(device)).T
     wanted = goal != truth[image]
     image, goal = image[wanted], goal[wanted]
 
     parts, examples = [], dict[int, np.ndarray]()
     size = chunk_size(images[0].numel(), device)
-    tally = _Tally(
-        attacker,
-        recipe,
-        Scope(recipe.effort, float(whole and len(image) <= size), shared(verdict), True, recipe.budgets),
-    )
+    tally, figures = _Tally(attacker, recipe), recipe.figures(images[0].numel())
     for start in range(0, len(image), size):
         rows, target = image[start : start + size], goal[start : start + size]
-        columns, found, grid = _attack_chunk(tally, images[rows], logits[rows], truth[rows], target, oracle)
+        own = reported_quantiles(target, truth[rows], prediction[rows]) if quantiles is None else quantiles
+        scope = Scope(recipe.effort, replace(figures, quantiles=own), tally.audit or audit, spot_check=True)
+        columns, found, grid = _attack_chunk(
+            tally, scope, images[rows], logits[rows], truth[rows], target, oracle
+        )
         if save_as and grid:
-            pairs = torch.stack([rows, target], 1).tolist()
-            _save(attacker, grid, [save_as(i, None if t < 0 else t) for i, t in pairs])
+            saved = torch.stack([rows, target], 1).tolist()
+            _save(attacker, grid, [save_as(i, None if t < 0 else t) for i, t in saved])
         shown = (target < 0) & (columns["distance"] > 0) & columns["distance"].isfinite()
         for row in shown.nonzero()[: keep_examples - len(examples), 0].tolist():
             examples[int(rows[row])] = found[row].cpu().numpy()
@@ -124,21 +156,24 @@ def attack_batch(
             table[name] = table[name].astype("Int64").mask(table[name] < 0).astype(kind)
     table["label"] = table["label"].astype("Int64").mask(np.full(len(table), labels is None))
     tally.findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
-    return Batch(table, {"findings": dict(tally.findings), **tally.spot, "audit": tally.audit}, examples)
+    challenged = [*figures.budgets, *figures.customary] if recipe.method == "auto" else []
+    notes = {"findings": dict(tally.findings), **tally.spot, "audit": tally.audit, "challenged": challenged}
+    return Batch(table.assign(loose=tally.loose), notes, examples)
 
 
 @dataclass
 class _Tally:
     attacker: Attacker
     recipe: AttackSet
-    scope: Scope
-    audit: Verdict | None = None  # if it ran here
+    audit: Audit | None = None  # of these images alone
+    loose: bool = False
     findings: Counter[str] = field(default_factory=Counter)
     spot: Counter[str] = field(default_factory=Counter)
 
 
 def _attack_chunk(
     tally: _Tally,
+    scope: Scope,
     x: Tensor,
     logits: Tensor,
     truth: Tensor,
@@ -147,15 +182,14 @@ def _attack_chunk(
 ) -> tuple[dict[str, Tensor], Tensor, Results | None]:
     """The measured columns, the smallest examples, and the results of the 8-bit search if there was one."""
     attacker, recipe, targeted, prediction = tally.attacker, tally.recipe, target >= 0, logits.argmax(1)
-    run = partial(attacker.run, x, targeted=targeted, logits=logits, scope=tally.scope, seed=recipe.seed)
+    run = partial(attacker.run, x, targeted=targeted, logits=logits, scope=scope, seed=recipe.seed)
 
     label, wrong = target.where(targeted, truth), ~targeted & (prediction != truth)
     left = target.where(targeted, prediction) if recipe.prediction_change else label
     main = run(left, method=recipe.method, constraints=recipe.constraints)
     tally.findings.update(main.findings)
-    if audit := main.notes.pop("audit", None):
-        tally.audit, tally.scope = audit, replace(tally.scope, verdict=shared(audit))
-    tally.spot.update(main.notes)
+    tally.audit, tally.loose = merged(tally.audit, main.audit), tally.loose or main.loose
+    tally.spot.update(main.spot_check)
     extra, grid = {}, None
     if recipe.eight_bit:
         grid = run(
@@ -172,7 +206,7 @@ def _attack_chunk(
         erred = mse.where(_errs(oracle, attacker, main.examples), torch.inf)
         extra["mse_er"] = erred.masked_fill(_errs(oracle, attacker, x), 0.0).masked_fill(targeted, torch.nan)
     if recipe.pgd:
-        extra["mse_pgd"] = run(label, method=recipe.pgd, constraints=recipe.constraints).mse(x)
+        extra["mse_pgd"] = run(label, method=recipe.pgd, constraints=recipe.constraints, scope=Scope()).mse(x)
     columns = {
         "distance": main.distance.masked_fill(wrong, 0.0),
         "mse": mse.masked_fill(wrong, 0.0),
@@ -190,7 +224,7 @@ def _outcomes(attacker: Attacker, main: Results, grid: Results | None, wrong: Te
     columns = {"fooled_as": attacker.logits(main.examples).argmax(1).where(made(main), -1)}
     if grid and grid.examples.shape[1] in (1, 3):
         levels = through_jpeg((grid.examples * 255).round().to(torch.uint8), SURVIVAL_QUALITY)
-        holds = grid.problem.margin(attacker.logits(as_float(levels, attacker.device))) < 0
+        holds = grid.problem.fooled(attacker.logits(as_float(levels, attacker.device)))
         columns["survives_jpeg"] = holds.long().where(made(grid), -1)
     return columns
 

@@ -11,6 +11,7 @@ from advdim.analysis import curves
 from advdim.analysis.budgets import budget_table, strongest
 from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import seed_count
+from advdim.bounds.budget import CUSTOMARY
 from advdim.plots import style
 from advdim.plots.accuracy import ACROSS, Curve, accuracy_figure, budget_grid, draw_accuracy
 from advdim.report import formats
@@ -112,7 +113,7 @@ def section(run: Run, table: pd.DataFrame, *, folded: bool) -> Section:
     """`table` has a row for each network. `folded` if another table tells it."""
     rows, settings = strongest(curves.untargeted(run.samples)), run.summary["settings"]
     norm, asked = settings["norm"], named_budgets(settings)
-    wanted, labelled = asked or curves.BUDGETS[norm], rows["label"].notna().all()
+    wanted, labelled = asked or CUSTOMARY[norm], rows["label"].notna().all()
     budgets = challenged(run, wanted)
     caption = (
         "The share of all photos that are classified correctly and that no change within the budget was "

@@ -34,7 +34,7 @@ def checks(run: Run) -> Section:
     if len(audits) == 1:
         blocks.append(audits[0]["audit"])
     elif audits:
-        caption = "Each set of attacks was audited on a sample of its images."
+        caption = "The images that decide each figure were attacked again, in ways that fail differently."
         blocks.append(plain_table("audits", caption, audits, folded=len(audits) > SHOWN_AUDITS))
     checked, queries = (sum(n[key] for n in networks) for key in ("spot_checked", "spot_queries"))
     if checked:
@@ -46,8 +46,7 @@ def checks(run: Run) -> Section:
         )
     if run.summary["settings"]["method"] != "auto":
         blocks.append(
-            "The remedies for masked gradients belong to the method auto, and did not run. These distances "
-            "may be far above the least."
+            "Only the method auto challenges its figures. These distances may be far above the least."
         )
     if records:
         blocks.append(

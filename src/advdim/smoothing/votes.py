@@ -29,7 +29,7 @@ class Voting:
         """(N, classes) counts of `draws` fresh draws. One with a NaN score counts for no class."""
         ready, count = self.ready, len(images)
         engine = ready.engine
-        if ready.verifier.random:  # it may draw once for a whole batch, so no batch holds an image twice
+        if ready.diagnosis.random:  # it may draw once for a whole batch, so no batch holds an image twice
             engine = Engine(batch_sizes(images.device, min(engine.slots, count)))
         votes = torch.zeros(count * ready.diagnosis.classes, dtype=torch.long, device=images.device)
         block = BLOCK * engine.slots

@@ -29,12 +29,11 @@ class Threat:
 
     def attacked(self, model: Logits, images: Tensor, labels: Tensor, steps: int) -> Tensor:
         """The last iterate, whether or not it fools the model."""
-        ones, ball, room = images.new_ones(len(images)), Ball(self.norm, self.eps), Constraints().room(images)
+        ones, ball, room = images.new_ones(len(images)), Ball(self.norm), Constraints().room(images)
         goal, radius, step = Goal(labels, ones), self.eps * ones, PATH[self.norm] / steps * ones
         change = self.start(images).clamp_(*room)
         for _ in range(steps):
             logits, pullback = linearize(model, images + change)
-            # Parallel to cross-entropy's gradient, but it does not underflow on a confident model.
-            gradient = pullback(goal.against(goal.rivals(logits, 1.0)))
+            gradient = pullback(goal.cross_entropy(logits))
             ball.descend(Iterate(change, gradient, *room), radius, step)
         return images + change

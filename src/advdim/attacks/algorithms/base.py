@@ -17,6 +17,7 @@ class Attack:
     norms: ClassVar[tuple[str, ...]]
     clips: ClassVar[bool] = True  # and so would leave a dense subspace
     needs_gradient: ClassVar[bool] = False
+    takes_multi_hot: ClassVar[bool] = True
 
     def check(self, constraints: Constraints) -> None:
         name = type(self).__name__

@@ -63,7 +63,7 @@ class HopSkipJump(Attack):
 
         def fooled(*changes: Tensor) -> Tensor:
             logits = model(torch.cat([x + legal(change) for change in changes])).split(len(x))
-            return torch.stack([problem.margin(z) < -problem.safety for z in logits])
+            return torch.stack([problem.fooled(z, problem.safety) for z in logits])
 
         # The votes of nearby points give the normal. Their mean is taken out, since we are never quite on
         # the boundary.

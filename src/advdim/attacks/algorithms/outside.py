@@ -34,11 +34,12 @@ class Outside(Attack):
     function: Callable[..., Tensor]
     norms: ClassVar = NORMS
     clips: ClassVar = False
+    takes_multi_hot: ClassVar = False
 
     def run(self, results: Results, rows: Tensor) -> None:
         model = _AsModule(results.ready.diagnosis.surrogate or results.ready.reference, rows.device)
         for targeted in (False, True):
-            chosen = rows[(results.problem.sign[rows] < 0) == targeted]
+            chosen = rows[results.problem.targeted[rows] == targeted]
             for batch in chosen.split(results.engine.slots) if len(chosen) else ():
                 x, label = results.problem.x[batch], results.problem.label[batch]
                 with torch.enable_grad():

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.base import Attack
+from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.constraints.geometry import Iterate
 from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import linearize
-from advdim.attacks.rowwise import over, pick, scaled, size
+from advdim.attacks.rowwise import over, pick, size
 from advdim.errors import InputError
 from advdim.models.contract import Logits
 
@@ -54,15 +56,12 @@ class PGD(Attack):
         """`best` holds the last iterate even where it fails, which adversarial training learns from."""
         problem, delta = s.problem, s.found.best
         logits, pullback = linearize(model, constraints.point(problem.x, delta))
-        margin = problem.margin(logits)
-        fooled = margin < -problem.safety
-        # Parallel to cross-entropy's gradient, but it does not underflow on a confident model.
-        gradient = constraints.project(pullback(problem.against(problem.rivals(logits, 1.0))))
+        fooled = problem.fooled(logits, problem.safety)
+        gradient = constraints.project(pullback(problem.cross_entropy(logits)))
         slope = size(gradient)
-        moved = delta - scaled(gradient, over(self.length(over(margin, slope)), slope))
-        moved = scaled(moved, over(self.radius, size(moved)).clamp(max=1)).clamp_(
-            *constraints.room(problem.x)
-        )
+        length = self.length(over(problem.margin(logits), slope))
+        at = Iterate(delta.clone(), gradient, *constraints.room(problem.x))
+        Ball("l2").step(at, gradient, over(length, slope), torch.full_like(slope, self.radius))
         s.found.distance = size(delta).where(fooled & ~s.done, s.found.distance)
-        s.found.best = pick(fooled | s.done, delta, moved)
+        s.found.best = pick(fooled | s.done, delta, at.delta)
         s.done = fooled | (s.found.steps + 1 >= self.steps + self.last_look) | (slope == 0)

@@ -16,7 +16,7 @@ from advdim.attacks.goal import Problem
 
 # How much longer a ray is tried first, since the copy's rounding flattered the point that the search kept.
 ALLOWANCE = {"float32": 0.0, "float16": 0.004, "bfloat16": 0.008}
-MISLED = 0.05  # a landing that moves an example by more shows that half precision misled the search
+MISLED = 0.05  # a line search that moves an example by more shows that half precision misled the search
 FINISH = Effort(5, 30, begin=0.75)  # in float32, from where such a search ended
 COARSE = ("bfloat16", Constraints())  # in plain L2 it costs 4% in distance, so all its searches finish so
 
@@ -37,8 +37,12 @@ class Start(NamedTuple):
 @dataclass(frozen=True)
 class Restarts:
     results: Results
-    rule: Search
     exact: bool = False  # never in half precision
+
+    @property
+    def rule(self) -> Search:
+        diagnosis = self.results.ready.diagnosis
+        return Search(diagnosis.affine, diagnosis.random)
 
     def __call__(self, rows: Tensor, kinds: Sequence[Start], origins: Tensor | None = None) -> Tensor:
         """Search each of `rows` from each start. Returns those whose search doubts itself.
@@ -62,12 +66,14 @@ class Restarts:
         results.steps.index_add_(0, queue, found.steps)
         results.engine.counts[f"{network.precision} searches"] += len(queue)
         allowance = ALLOWANCE[network.precision]
-        if (network.precision, results.constraints) == COARSE:
+        if (network.precision, replace(results.constraints, enough=0)) == COARSE:
             tried = again = found.distance < (1 + MISLED) * results.distance[queue]
         else:
-            landing = {"first": 1 + allowance, "tolerance": 3 * allowance, "nudge": allowance}
-            landed = results.offer(queue, found.best, found.distance, **(landing if allowance else {}))
-            tried, again = ~landed.isnan(), (landed / found.distance).log().abs() > MISLED
+            line_search = (
+                {"first": 1 + allowance, "tolerance": 3 * allowance, "nudge": allowance} if allowance else {}
+            )
+            verified = results.offer(queue, found.best, found.distance, None, **line_search)
+            tried, again = ~verified.isnan(), (verified / found.distance).log().abs() > MISLED
         if allowance:
             replace(self, exact=True)(queue[again], [Start("best", FINISH)], found.best[again])
         return queue[found.doubtful & tried]

@@ -130,7 +130,7 @@ class Search:
         length = radius if constraints.norm == "l2" else size(change)
         deviation = s.plan.blur * schedule.blur_left(s.progress) * length / point[0].numel() ** 0.5
         point.addcmul_(torch.randn_like(point[:1]), per_image(deviation, point))
-        logits, pullback = linearize(model, point.clamp_(0, 1) if constraints.box else point)
+        logits, pullback = linearize(model, constraints.off_the_walls_(point))
 
         if not self.random:
             error = (problem.logits - logits).nan_to_num(0, 0, 0)

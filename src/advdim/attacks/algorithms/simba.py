@@ -72,11 +72,12 @@ class SimBA(Attack):
         )
         trial = s.delta + scaled(basis.expand(chosen).view(s.delta.shape), s.way * s.step)
         clipped = trial.clamp(*constraints.room(problem.x))
-        margin = problem.margin(model(constraints.point(problem.x, clipped)))
-        better = margin < s.margin
+        logits = model(constraints.point(problem.x, clipped))
+        margin, fooled = problem.margin(logits), problem.fooled(logits, problem.safety)
+        better = (margin < s.margin) | fooled
         if constraints.coupled:  # clipping would leave the subspace
             better &= size(clipped - trial) == 0
-        fooled = better & (margin < -problem.safety)
+        fooled &= better
         s.keep(clipped, size(clipped), fooled)
 
         s.response = s.response.lerp((margin - s.margin).abs() / s.step, 1 / spent.clamp(max=MEMORY))

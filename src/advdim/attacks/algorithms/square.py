@@ -21,11 +21,29 @@ RESIZE_EVERY, RESIZE = 12, 0.3  # queries, and the most that the radius changes 
 OUTWARD, INWARD = 1.003, 0.99  # past the secant, so that the radius crosses the boundary both ways
 
 
+def stripes(x: Tensor) -> Tensor:
+    """The paper's start: a random sign for each column and channel."""
+    return torch.randn_like(x[:, :, :1]).sign().expand_as(x).contiguous()
+
+
+def squares(x: Tensor, progress: Tensor) -> Tensor:
+    """Like `x`: zero but for a square, with a random sign in each channel. It shrinks with `progress`."""
+    count, channels, height, width = x.shape
+    share = FIRST_AREA * 0.5 ** (AREA_HALVINGS * progress.sqrt())
+    side = (share * height * width).sqrt().round().clamp(1, min(height, width))[:, None]
+
+    def span(length: int) -> Tensor:
+        offset = torch.arange(length, device=x.device) - (torch.rand_like(side) * (length - side + 1)).floor()
+        return (offset >= 0) & (offset < side)
+
+    inside = span(height)[:, None, :, None] & span(width)[:, None, None, :]
+    return inside * torch.randn(count, channels, 1, 1, device=x.device).sign()
+
+
 @dataclass
 class Pattern(State):
     pattern: Tensor
     radius: Tensor
-    resizes: Tensor  # whether the radius may change
 
 
 @dataclass(frozen=True)
@@ -36,46 +54,25 @@ class Square(Attack):
     norms: ClassVar = ("l2", "linf")
 
     def run(self, results: Results, rows: Tensor) -> None:
-        self.search(results, rows, None)
-
-    def search(self, results: Results, rows: Tensor, radius: Tensor | None) -> Tensor:
-        """With a `radius` for each row, it searches at that radius alone. Returns the margins it ends at."""
-
-        def start(problem: Problem, at: Tensor) -> Pattern:
-            stripes = torch.randn_like(problem.x[:, :, :1]).sign().expand_as(problem.x).contiguous()
-            first = FIRST_RMS * size(stripes, results.constraints.norm) if radius is None else radius[at]
-            resizes = torch.full_like(first, radius is None, dtype=torch.bool)
-            return Pattern.of(problem, pattern=stripes, radius=first, resizes=resizes)
+        def start(problem: Problem, _: Tensor) -> Pattern:
+            pattern = stripes(problem.x)
+            return Pattern.of(
+                problem, pattern=pattern, radius=FIRST_RMS * size(pattern, results.constraints.norm)
+            )
 
         found = results.run(self, results.ready.reference, rows, start)
         results.steps[rows] += found.steps
         results.offer(rows, found.best, found.distance)
-        return found.margin
-
-    def _window(self, x: Tensor, spent: Tensor) -> Tensor:
-        """A square with a random sign in each channel; it shrinks as the queries are spent."""
-        count, channels, height, width = x.shape
-        share = FIRST_AREA * 0.5 ** (AREA_HALVINGS * (spent / self.queries).sqrt())
-        side = (share * height * width).sqrt().round().clamp(1, min(height, width))[:, None]
-
-        def span(length: int) -> Tensor:
-            offset = (
-                torch.arange(length, device=x.device) - (torch.rand_like(side) * (length - side + 1)).floor()
-            )
-            return (offset >= 0) & (offset < side)
-
-        inside = span(height)[:, None, :, None] & span(width)[:, None, None, :]
-        return inside * torch.randn(count, channels, 1, 1, device=x.device).sign()
 
     def update(self, model: Logits, constraints: Constraints, s: Pattern) -> None:
         problem, norm, dimension = s.problem, constraints.norm, s.pattern[0].numel()
-        window = self._window(problem.x, s.found.steps)
+        window = squares(problem.x, s.found.steps / self.queries)
         if norm == "linf":
             changed = window.where(window != 0, s.pattern)
         else:
             changed = s.pattern + window * per_image(HEIGHT * size(s.pattern) / dimension**0.5, window)
         # Now and then a query goes to the radius: the secant from the clean image points at the boundary.
-        resizing = (s.found.steps % RESIZE_EVERY == RESIZE_EVERY - 1) & s.resizes
+        resizing = s.found.steps % RESIZE_EVERY == RESIZE_EVERY - 1
         secant = over(problem.clean_margin, problem.clean_margin - s.found.margin).clamp(
             1 - RESIZE, 1 + RESIZE
         )
@@ -86,8 +83,9 @@ class Square(Attack):
         delta = constraints.project(pattern)
         delta = scaled(delta, over(s.radius, size(delta, norm))).clamp_(*constraints.room(problem.x))
         point = constraints.point(problem.x, delta)
-        margin, delta = problem.margin(model(point)) + problem.safety, point - problem.x
-        s.keep(delta, size(delta, norm), margin < 0)
+        logits, delta = model(point), point - problem.x
+        s.keep(delta, size(delta, norm), problem.fooled(logits, problem.safety))
+        margin = problem.margin(logits) + problem.safety
         kept = resizing | (margin <= s.found.margin)
         s.pattern, s.found.margin = pick(kept, pattern, s.pattern), margin.where(kept, s.found.margin)
         s.done = s.found.steps + 1 >= self.queries

@@ -30,25 +30,19 @@ def toward_other_classes(results: Results, rows: Tensor, *, nearest: bool = True
     """
     everything, line = results.problem, results.blank(rows)
     problem, every = line.problem, slice(None, None, max(1, len(everything.x) // POOL))
-    pool, classes = everything.x[every], everything.logits[every].argmax(1)
-
-    def meets() -> Tensor:
-        return (classes == problem.label[:, None]) == (problem.sign[:, None] < 0)
-
-    if not meets().any(1).all():
+    pool, logits = everything.x[every], everything.logits[every]
+    if not problem.met_by(logits).any(1).all():
         channels, *shape = pool.shape[1:]
         grains = [torch.rand(MADE, channels, side, side, device=pool.device) for side in (*SIDES, max(shape))]
         made = torch.cat([torch.nn.functional.interpolate(grain, shape) for grain in grains])
         made = torch.cat([made, made[-MADE:].round()])
-        pool, classes = (
-            torch.cat([pool, made]),
-            torch.cat([classes, results.engine.map(results.ready.reference, made).argmax(1)]),
-        )
+        pool = torch.cat([pool, made])
+        logits = torch.cat([logits, results.engine.map(results.ready.reference, made)])
     if nearest:
         cost = torch.cdist(problem.x.flatten(1), pool.flatten(1))
     else:
         cost = torch.rand(len(rows), len(pool), device=pool.device)
-    cost, chosen = cost.masked_fill(~meets(), torch.inf).min(1)
+    cost, chosen = cost.masked_fill(~problem.met_by(logits), torch.inf).min(1)
     able = line.rows[cost.isfinite()]
     toward = results.constraints.project(pool[chosen[able]] - problem.x[able])
     line.offer(able, toward, tolerance=0.0, most=1.0, passes=PASSES)

@@ -18,15 +18,25 @@ SPARSE_STRIDE = {"l1": 0.5, "l0": 1.0}  # of the steepest value, for each unit o
 @dataclass(frozen=True)
 class Ball:
     norm: str
-    largest: float  # of all radii
+    largest: int = 0  # in L0, no radius is larger
 
     def blur(self, radius: Tensor, dimension: int) -> Tensor:
         """The deviation of that noise."""
         length = radius if self.norm == "l2" else radius.sqrt().minimum(radius)
         return BLUR[self.norm] * (radius if self.norm == "linf" else length / dimension**0.5)
 
+    @classmethod
+    def of(cls, norm: str, radius: Tensor) -> "Ball":
+        """Equal balls share a recorded step, so only L0 keeps its radius, as a power of two."""
+        return cls(norm, 2 ** int(radius.max()).bit_length() if norm == "l0" else 0)
+
+    def step(self, at: Iterate, direction: Tensor, length: Tensor, radius: Tensor) -> None:
+        """The projected step of every attack that stays in a ball: against `direction`, in place."""
+        at.delta.addcmul_(direction, per_image(-length, direction))
+        self.project(at, radius)
+
     def descend(self, at: Iterate, radius: Tensor, step: Tensor) -> None:
-        """Move against the momentum, in place. A `step` of 1 is about as long as the ball is deep."""
+        """Steepest descent along the momentum. A `step` of 1 is about as long as the ball is deep."""
         if self.norm == "linf":
             direction, length = at.momentum.sign(), radius
         elif self.norm == "l2":
@@ -34,8 +44,7 @@ class Ball:
         else:
             direction = movable(at, at.momentum).mul_(at.momentum)
             length = over(SPARSE_STRIDE[self.norm] * radius.clamp(max=1), size(direction, "linf"))
-        at.delta.addcmul_(direction, per_image(-step * length, direction))
-        self.project(at, radius)
+        self.step(at, direction, step * length, radius)
 
     def project(self, at: Iterate, radius: Tensor) -> None:
         """In place."""
@@ -51,7 +60,7 @@ class Ball:
         else:
             clipped = delta.clamp(at.low, at.high)
             worth = (2 * delta - clipped).mul_(clipped).flatten(1)  # the squared error that keeping it saves
-            places = worth.topk(min(worth.shape[1], int(self.largest))).indices
+            places = worth.topk(min(worth.shape[1], self.largest)).indices
             allowed = torch.arange(1, places.shape[1] + 1, device=delta.device) <= radius[:, None]
             kept = worth.zero_().scatter_(1, places, allowed.float())
             torch.mul(clipped, kept.view(delta.shape), out=delta)

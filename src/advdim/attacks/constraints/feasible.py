@@ -12,6 +12,7 @@ from advdim.errors import InputError
 
 LEAK = 1e-4  # the share of a perturbation's length that rounding may put outside its subspace
 ROUNDING = 1e-7  # and the share of the image's length, which float32 loses in adding the two
+INTERIOR = (1e-20, 1 - 2.0**-24)  # nearer to 0 would be slow denormals; the last float32 under 1
 BOUNDLESS = 1e15  # stands for no box, and still has a finite square
 
 
@@ -58,6 +59,10 @@ class Constraints:
         if self.quantize:
             point = on_grid_(point)
         return point.clamp_(0, 1) if self.box else point
+
+    def off_the_walls_(self, point: Tensor) -> Tensor:
+        """Clip in place, to just inside the box. On a wall, a model's own `clamp(0, 1)` has no gradient."""
+        return point.clamp_(*INTERIOR) if self.box else point
 
     def holds(self, x: Tensor, point: Tensor) -> Tensor:
         """Whether each perturbation lies in the subspace, up to float32 rounding."""

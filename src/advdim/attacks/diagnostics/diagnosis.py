@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from advdim.attacks.constraints.stairs import Stairs
-from advdim.attacks.diagnostics import outputs
+from advdim.attacks.diagnostics import masking, outputs
 from advdim.attacks.diagnostics.interception import Trace
 from advdim.attacks.diagnostics.outputs import DIFFERENT, apart, scale_of
-from advdim.attacks.diagnostics.repairs import Gradients, hidden_8_bits, stairs_in
+from advdim.attacks.diagnostics.repairs import Gradient, Gradients, hidden_8_bits, stairs_in
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.rowwise import dot, size
 from advdim.devices import out_of_memory
@@ -30,11 +31,16 @@ UNSEEN_ACTIVATIONS = 100  # times the image, for a model whose own cannot be cou
 @dataclass(frozen=True)
 class Diagnosis:
     wrap: Callable[[Model], Logits]  # from the model, or a copy of it, to logits
-    surrogate: Logits | None  # the same logits with a repaired gradient
-    findings: tuple[str, ...]
+    surrogate: Logits | None  # the same logits with a repaired gradient, or averaged over draws
     probe: Tensor  # a photo and noise
     logits: Tensor  # theirs
+    squashed: bool  # the model returns probabilities
+    deviation: float  # of a random model's margin from draw to draw; otherwise 0
+    batch_dependent: bool
     jitter: float  # how far float32 rounding moves a logit from one batch size to another
+    gradient: Gradient
+    masked: bool  # even the repaired gradient misses jumps, or drowns in ripples
+    ranked: bool  # a median or a sort is on its path
     affine: bool
     stairs: Stairs | None
     activations: int  # bytes that the backward pass keeps for one image
@@ -45,51 +51,108 @@ class Diagnosis:
         return self.logits.shape[1]
 
     @property
+    def random(self) -> bool:
+        return self.deviation > 0
+
+    @property
+    def blind(self) -> bool:
+        """Whether no gradient shows the way, so that nothing tells when a search has come near the least."""
+        return self.masked or self.gradient in (Gradient.MISLEADING, Gradient.MISSING)
+
+    @property
     def ordinary(self) -> bool:
         """Whether the model's own gradient serves, so that a faster copy may stand in for it."""
-        return set(self.findings) <= {"probabilities", "rounding", "ranked"}
+        return self.gradient is Gradient.OWN and not (self.random or self.batch_dependent or self.masked)
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        """Keys of `findings.FINDINGS`, for the reader."""
+        seen = {
+            "probabilities": self.squashed,
+            "random": self.random,
+            "batch": self.batch_dependent,
+            self.gradient.value: self.gradient is not Gradient.OWN,
+            "rounding": self.stairs is not None,
+            "ranked": self.ranked,
+            "masked": self.masked,
+        }
+        return tuple(name for name, found in seen.items() if found)
 
 
-def diagnose(model: Model, photo: Tensor, engine_for: Callable[[int], Engine]) -> tuple[Diagnosis, Engine]:
+def diagnose(
+    model: Model, photo: Tensor, engine_for: Callable[[int], Engine], *, multi_label: bool = False
+) -> tuple[Diagnosis, Engine]:
     """`engine_for` sizes the batches from the bytes of one image's activations."""
     noise = torch.rand_like(photo)
     probe = torch.cat([photo.lerp(noise / 2 + 0.25, NUDGE), noise])
     trace, activations = _traced(model, probe[:1])
-    wrap, engine = outputs.wrapper_for(model, trace, noise), engine_for(activations)
-    findings, reference = ["probabilities"] * (wrap is not outputs.plain), wrap(model)
-
-    def one_by_one(images: Tensor) -> Tensor:
-        return torch.cat([reference(image[None]) for image in images])
-
-    logits = one_by_one(probe)
+    wrap, squashed = (outputs.wrapper_for_labels if multi_label else outputs.wrapper_for)(model, trace, noise)
+    reference, engine = wrap(model), engine_for(activations)
+    logits = _one_by_one(reference, probe)
     check_classes(logits.shape[1])
+
     wobble = float(apart(engine.map(reference, probe), logits).nan_to_num(0)[0])
-    jitter = wobble * float(scale_of(logits)[0])
-    if apart(one_by_one(probe), logits).max() > RANDOM or wobble > DIFFERENT:
-        random = any(apart(one_by_one(probe), logits).max() > RANDOM for _ in range(LOOKS))
-        findings.append("random" if random else "batch")
-        jitter, engine = 0.0, engine if random else Engine((1,))
+    unsteady = wobble > DIFFERENT or bool(apart(_one_by_one(reference, probe), logits).max() > RANDOM)
+    deviation = _deviation(reference, probe, logits) if unsteady else 0.0
+    jitter = 0.0 if unsteady else wobble * float(scale_of(logits)[0])
+    if batch_dependent := unsteady and not deviation:
+        engine = Engine((1,))
 
-    gradients = Gradients(reference, engine, probe, logits)
-    gradient, random = gradients.of(reference), "random" in findings
-    stairs = stairs_in(model, noise, smooth=bool(gradient.any())) if trace.rounding else None
-    surrogate, finding = gradients.repaired(gradient, trace, stairs, random=random)
-    if finding in ("blocked", "bypassed") and not stairs:
-        stairs = hidden_8_bits(one_by_one, probe)
-    findings += [finding] if finding else []
-    findings += ["rounding"] * bool(stairs) + ["ranked"] * trace.ranked
-    if random:
-        surrogate = _averaged(surrogate or reference)
+    gradients = Gradients(reference, engine, probe, logits, random=deviation > 0)
+    steady = gradients.steady(reference)
+    own = gradients.of(steady)
+    stairs = stairs_in(model, noise, smooth=bool(own.any())) if trace.rounding else None
+    surrogate, gradient = gradients.repaired(own, trace, stairs)
+    if gradient in (Gradient.BLOCKED, Gradient.BYPASSED) and not stairs:
+        stairs = hidden_8_bits(partial(_one_by_one, steady), probe)
 
-    slack, gap = STRAIGHT * size(gradient)[0], logits.nan_to_num(0, 0, 0) @ gradients.contrast
-    turns = size(gradient.diff(dim=0)) >= slack
-    miss = (dot(gradient[:1], probe.diff(dim=0)) - gap.diff()).abs() - RANDOM * scale_of(logits).max()
-    affine = set(findings) <= {"probabilities"} and bool(~turns & (miss < slack))
-    if affine:  # a long sum loses digits even where its total is small
-        jitter = max(jitter, SUM_ERROR * float(size(gradient * probe).max()) * (32 + photo.numel() ** 0.5))
+    masked = False
+    if gradient not in (Gradient.MISLEADING, Gradient.MISSING):
+        stepped = bool(trace.stepped or stairs or gradient in (Gradient.BYPASSED, Gradient.TWIN))
+        slopes = gradients.steady(surrogate or reference)
+        masked = masking.masked(steady, slopes, engine, probe[:1], stepped=stepped)
+    plain = gradient is Gradient.OWN and not (unsteady or stairs or trace.ranked or masked)
+    if affine := plain and _straight(gradients, own):  # a long sum loses digits even where its total is small
+        jitter = max(jitter, SUM_ERROR * float(size(own * probe).max()) * (32 + photo.numel() ** 0.5))
+
     return Diagnosis(
-        wrap, surrogate, tuple(findings), probe, logits, jitter, affine, stairs, activations, trace.depthwise
+        wrap=wrap,
+        surrogate=_averaged(surrogate or reference) if deviation else surrogate,
+        probe=probe,
+        logits=logits,
+        squashed=squashed,
+        deviation=deviation,
+        batch_dependent=batch_dependent,
+        jitter=jitter,
+        gradient=gradient,
+        masked=masked,
+        ranked=trace.ranked,
+        affine=affine,
+        stairs=stairs,
+        activations=activations,
+        depthwise=trace.depthwise,
     ), engine
+
+
+def _one_by_one(model: Logits, images: Tensor) -> Tensor:
+    return torch.cat([model(image[None]) for image in images])
+
+
+def _deviation(model: Logits, probe: Tensor, logits: Tensor) -> float:
+    """Of the photo's margin from one pass to the next, or 0 if rounding explains all changes."""
+    looks = torch.stack([_one_by_one(model, probe) for _ in range(LOOKS)])
+    if not any(apart(look, logits).max() > RANDOM for look in looks):
+        return 0.0
+    margins = looks[:, 0, logits[0].topk(2).indices].diff().nan_to_num(0, 0, 0)
+    return max(float(margins.std()), RANDOM * float(scale_of(logits)[0]))
+
+
+def _straight(gradients: Gradients, own: Tensor) -> bool:
+    """Whether the gradient is the same at the photo and at noise, and predicts the change between them."""
+    logits, slack = gradients.logits, STRAIGHT * size(own)[0]
+    change = (logits.nan_to_num(0, 0, 0) @ gradients.contrast).diff()
+    miss = (dot(own[:1], gradients.probe.diff(dim=0)) - change).abs() - RANDOM * scale_of(logits).max()
+    return bool((size(own.diff(dim=0)) < slack) & (miss < slack))
 
 
 def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:

@@ -1,12 +1,12 @@
 """Finite differences: to test a model's gradient, and to stand in for one that is wrong."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from advdim import devices
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.rowwise import dot
 from advdim.models.contract import Logits
@@ -17,30 +17,42 @@ AGREEMENT = 0.2  # relative; an error of this size costs 2% in distance
 MOST_VALUES = 1024  # in an image whose gradient is estimated, at one query for each value
 
 
-def refutation(
-    model: Logits, engine: Engine, image: Tensor, weights: Tensor, gradient: Tensor
-) -> Callable[[Tensor], bool] | None:
-    """If differences refute `gradient`, that of the logits times `weights`: a test for a better one.
+def frozen(model: Logits) -> Logits:
+    """A random model with its seed fixed: in every call, the same place in a batch gets the same draw."""
+
+    def logits(images: Tensor) -> Tensor:
+        with devices.seeded(0, images.device):
+            return model(images)
+
+    return logits
+
+
+def difference(model: Logits, engine: Engine, ahead: Tensor, behind: Tensor) -> Tensor:
+    """Of the logits, row by row. The two go through in equal batches, so a `frozen` model's draws cancel."""
+    return (engine.map(model, ahead) - engine.map(model, behind)).nan_to_num(0, 0, 0)
+
+
+def refute(model: Logits, engine: Engine, images: Tensor, weights: Tensor, gradients: Tensor) -> bool:
+    """Whether differences at `images` refute `gradients`, those of the logits times `weights`.
 
     They count only where two step sizes agree. On a staircase they do not, and there a smooth gradient is
     wrong on purpose.
     """
-    directions = torch.randn(DIRECTIONS, *image.shape, device=image.device).sign()
+    directions = torch.randn_like(images).sign()
 
     def agree(slopes: Tensor, truth: Tensor) -> bool:
         return bool((slopes - truth).norm() <= AGREEMENT * truth.norm())
 
     measured: list[Tensor] = []
     for step in STEPS:
-        ahead, behind = engine.map(model, image + step * torch.cat([directions, -directions])).chunk(2)
-        measured.append((ahead - behind).nan_to_num(0, 0, 0) @ weights / (2 * step))
-        if agree(dot(directions, gradient), measured[-1]):
-            return None
-    steady = [b for a, b in pairwise(measured) if b.any() and agree(a, b)]
-    return (lambda other: agree(dot(directions, other), steady[0])) if steady else None
+        change = difference(model, engine, images + step * directions, images - step * directions)
+        measured.append(change @ weights / (2 * step))
+        if agree(dot(directions, gradients), measured[-1]):
+            return False
+    return any(longer.any() and agree(shorter, longer) for shorter, longer in pairwise(measured))
 
 
-def estimated(model: Logits, engine: Engine) -> Logits:
+def estimated(model: Logits, engine: Engine, *, random: bool) -> Logits:
     """The same outputs, with a gradient from one difference for each value."""
 
     class Estimate(torch.autograd.Function):
@@ -56,7 +68,10 @@ def estimated(model: Logits, engine: Engine) -> Logits:
             each = torch.eye(images[0].numel(), device=images.device).view(-1, *images.shape[1:])
             for image, logits, weight in zip(images, context.logits, weights, strict=True):
                 step = torch.where(image > 0.5, -STEPS[-1], STEPS[-1])  # into the box
-                change = (engine.map(model, image + step * each) - logits).nan_to_num(0, 0, 0)
+                if random:
+                    change = difference(frozen(model), engine, image + step * each, image.expand_as(each))
+                else:
+                    change = (engine.map(model, image + step * each) - logits).nan_to_num(0, 0, 0)
                 rows.append((change @ weight).view_as(image) / step)
             return torch.stack(rows)
 

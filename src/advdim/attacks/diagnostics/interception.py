@@ -46,6 +46,7 @@ class Trace:
         self.squashed: tuple[str, Tensor] | None = None  # the last softmax or sigmoid, and its output
         self.rounding: tuple[str, Tensor] | None = None  # the first rounding of a whole image, and its input
         self.blocked = False  # a step function sits on the gradient's path
+        self.stepped = False  # a step function ran, on that path or off it
         self.ranked = False
         self.depthwise = False  # a convolution has a filter for each channel
         with Intercept(self._see):
@@ -63,6 +64,7 @@ class Trace:
         if name in THRESHOLDS and self.rounding is None and before.shape == self.shape and len(args) > 1:
             self.rounding = ("threshold", before - args[1])
         self.blocked |= on_path and name in STEPS
+        self.stepped |= name in STEPS
         self.ranked |= on_path and name in RANKS
         self.depthwise |= name == "conv2d" and len(args) > 1 and args[1].shape[1] == 1 < args[0].shape[-3]
         if name in SQUASHES:

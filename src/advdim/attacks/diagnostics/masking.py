@@ -1,56 +1,75 @@
-"""Two checks of whether the gradient tells the whole story, on some images that resist a budget."""
+"""Whether the gradient tells how the scores change over the length of an attack."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from advdim.attacks.algorithms.race import Race
-from advdim.attacks.constraints.geometry import Iterate
-from advdim.attacks.findings import SAMPLE
-from advdim.attacks.goal import linearize
-from advdim.attacks.rowwise import dot, scaled
+from advdim.attacks.diagnostics.differences import difference
+from advdim.attacks.engine.queue import Engine
+from advdim.attacks.goal import Goal, linearize
+from advdim.attacks.rowwise import dot, scaled, unit
+from advdim.models.contract import Logits
 
-SPOT_QUERIES = 48
-PATH_POINTS = 16
-MOST_UNEXPLAINED = 0.1  # continuous networks leave up to 0.02, and k-winners-take-all 0.6
-
-
-def masked(race: Race) -> bool:
-    rows = race.unbroken(race.results.rows)
-    if not len(rows):
-        return False
-    rows = rows[:: max(1, len(rows) // SAMPLE)][:SAMPLE]
-    return unexplained(race, rows) > MOST_UNEXPLAINED or outdone(race, rows)
+LONGEST_RMS, HALVINGS = 0.1, 10  # of the path, and of the shorter ones that are tried
+PIECES = 16
+# The share of a path's change that one gradient for each piece leaves unexplained. Trained networks leave
+# 0.01 and at worst 0.2, jumps 0.15 to 1, and ripples more. Steps that were given a slope on purpose, as in
+# JPEG, leave up to 1.3.
+SUSPECT, RIPPLES, RIPPLES_ON_STEPS = 0.1, 0.5, 3.0
+CLOSER = 8  # gradients for each piece of a suspect path. They explain its kinks, but no jump
 
 
-def unexplained(race: Race, rows: Tensor) -> float:
-    """The share of a margin's change, on the way to the ball's edge, that its gradients do not add up to.
-
-    Jumps make up the rest, as behind k-winners-take-all or a threshold, and so do ripples.
-    """
-    results, model = race.results, race.results.ready.copies.exact
-    problem = results.problem.take(rows)
-    weights = problem.against(problem.rivals(problem.logits))
-
-    def gradient(points: Tensor, weights: Tensor) -> Tensor:
-        return results.engine.map(lambda x, w: linearize(model, x)[1](w), points, weights)
-
-    def margin(points: Tensor) -> Tensor:
-        return dot(results.engine.map(model, points).nan_to_num(0, 0, 0), weights)
-
-    at = Iterate(
-        torch.zeros_like(problem.x), gradient(problem.x, weights), *results.constraints.room(problem.x)
-    )
-    race.ball.descend(at, race.radius(rows), torch.ones_like(problem.sign))
-    shares = (torch.arange(PATH_POINTS, device=rows.device).repeat_interleave(len(rows)) + 0.5) / PATH_POINTS
-    x, delta = (part.repeat(PATH_POINTS, 1, 1, 1) for part in (problem.x, at.delta))
-    slopes = dot(gradient(x + scaled(delta, shares), weights.repeat(PATH_POINTS, 1)), delta)
-    change = margin(problem.x + at.delta) - margin(problem.x)
-    error = (change - slopes.view(PATH_POINTS, -1).mean(0)).abs()
-    return float((error - problem.safety).clamp_min(0).sum() / (change.abs() + problem.safety).sum())
+def masked(model: Logits, slopes: Logits, engine: Engine, photo: Tensor, *, stepped: bool) -> bool:
+    """Whether the gradients of `slopes` miss jumps or drown in ripples. A `stepped` model may jump."""
+    path = Path.downhill(model, slopes, engine, photo)
+    share = path.unexplained(1)
+    if stepped:
+        return share > RIPPLES_ON_STEPS
+    return share > RIPPLES or (share > SUSPECT and path.unexplained(CLOSER) > SUSPECT)
 
 
-def outdone(race: Race, rows: Tensor) -> bool:
-    """Whether a few queries of random search lower the margins as far as all ascents have."""
-    radius, reached = race.radius(rows), race.margin(rows).sum()
-    margins = race.query(rows, SPOT_QUERIES)
-    return bool((race.radius(rows) < radius).any() | (margins.sum() <= reached))
+@dataclass
+class Path:
+    model: Logits
+    slopes: Logits
+    engine: Engine
+    photo: Tensor
+    weights: Tensor  # on the logits, for the photo's margin
+    wanted: Tensor  # the change in that margin that the path should make
+    way: Tensor
+
+    @classmethod
+    def downhill(cls, model: Logits, slopes: Logits, engine: Engine, photo: Tensor) -> "Path":
+        """The shortest that uses up the margin, and moves it far more than rounding in the model does."""
+        logits = engine.map(model, photo)
+        goal = Goal(logits.argmax(1), logits.new_ones(1))
+        wanted = goal.margin(logits).maximum(logits.amax(1).abs() / 2)
+        path = cls(model, slopes, engine, photo, goal.against(goal.rivals(logits)), wanted, 0 * photo)
+
+        path.way = -LONGEST_RMS * photo.numel() ** 0.5 * unit(path.gradients(photo))
+        lengths = 0.5 ** torch.arange(HALVINGS, -1, -1, device=photo.device)
+        ends = path.at(lengths).clamp(0, 1)
+        enough = path.changes(photo.expand_as(ends), ends).abs() >= wanted
+        path.way = ends[enough | (lengths == 1)][:1] - photo
+        return path
+
+    def at(self, shares: Tensor) -> Tensor:
+        return self.photo + scaled(self.way.expand(len(shares), *self.way.shape[1:]), shares)
+
+    def gradients(self, points: Tensor) -> Tensor:
+        return self.engine.map(
+            lambda x: linearize(self.slopes, x)[1](self.weights.expand(len(x), -1)), points
+        )
+
+    def changes(self, starts: Tensor, ends: Tensor) -> Tensor:
+        return difference(self.model, self.engine, ends, starts) @ self.weights[0]
+
+    def unexplained(self, samples: int) -> float:
+        """The share of the margin's changes, piece by piece, that so many gradients on each piece miss."""
+        starts = torch.arange(PIECES, device=self.photo.device) / PIECES
+        changes = self.changes(self.at(starts), self.at(starts + 1 / PIECES))
+        offsets = [(sample + 0.5) / (samples * PIECES) for sample in range(samples)]
+        slopes = torch.stack([dot(self.gradients(self.at(starts + offset)), self.way) for offset in offsets])
+        errors = changes - slopes.mean(0) / PIECES
+        return float(errors.abs().sum() / changes.abs().sum().maximum(self.wanted[0]))

@@ -11,6 +11,7 @@ from advdim.attacks.diagnostics.interception import SQUASHES, Intercept, Trace
 from advdim.errors import InputError
 from advdim.models.contract import Logits, Model, as_logits, scores_of
 
+type Wrapper = Callable[[Model], Logits]
 DIFFERENT = 1e-3  # a change in the logits that no choice of kernels explains
 IN_PLAY = 30  # times the two best logits, which may lie near zero by chance
 LEAST_SCALE = 1e-3  # of logits, so that a model which says nothing does not divide by zero
@@ -72,26 +73,61 @@ def logged(model: Model) -> Logits:
     return logits
 
 
-def wrapper_for(model: Model, trace: Trace, noise: Tensor) -> Callable[[Model], Logits]:
+def _behind_zero(model: Logits) -> Logits:
+    """The logits of independent labels, as `goal.MultiLabelProblem` takes them."""
+
+    def logits(images: Tensor) -> Tensor:
+        z = model(images)
+        return torch.cat([torch.zeros_like(z[:, :1]), z], 1)
+
+    return logits
+
+
+def wrapper_for(model: Model, trace: Trace, noise: Tensor) -> tuple[Wrapper, bool]:
+    """The way to the model's logits, and whether it returns probabilities."""
+    if _ends_in_squash(model, trace, noise):
+        return unsquashed, True
+    scores = trace.scores.detach().float().flatten()
+    if _sum_to_one(scores) and _sum_to_one(plain(model)(noise)[0]):
+        return logged, True
+    if len(scores) == 1 and _inside(scores) and _stays_inside(lambda x: plain(model)(x)[:, 1], noise):
+        return logged, True
+    return plain, False
+
+
+def wrapper_for_labels(model: Model, trace: Trace, noise: Tensor) -> tuple[Wrapper, bool]:
+    """The same for independent labels, each present above a logit of 0 or a probability of 1/2."""
+    scores = trace.scores.detach().float().flatten()
+    squash = trace.squashed[0] if trace.squashed and _ends_in_squash(model, trace, noise) else None
+    if squash == "sigmoid":
+        return lambda model: _behind_zero(unsquashed(model)), True
+    if squash or (_sum_to_one(scores) and _sum_to_one(plain(model)(noise)[0])):
+        raise InputError("The labels are multi-hot, but the model's softmax chooses one class for an image.")
+    if _inside(scores) and _stays_inside(plain(model), noise):
+        return lambda model: _behind_zero(lambda x: plain(model)(x).logit(4 * LEAST_COMPLEMENT)), True
+    return lambda model: _behind_zero(plain(model)), False
+
+
+def _ends_in_squash(model: Model, trace: Trace, noise: Tensor) -> bool:
     scores = trace.scores.detach().float().flatten()
     if trace.squashed and trace.squashed[1].detach().float().flatten().to(scores.device).equal(scores):
         # The model may squash its batch in parts, or only in its twin.
         with suppress(IndexError, InputError, RuntimeError):
             unsquashed(model)(noise.repeat(2, 1, 1, 1))
-            return unsquashed
+            return True
+    return False
 
-    def inside(values: Tensor) -> bool:
-        return bool(((values >= 0) & (values <= 1)).all())
 
-    def sum_to_one(values: Tensor) -> bool:
-        return inside(values) and len(values) > 1 and abs(float(values.sum()) - 1) < SUM_SLACK
+def _inside(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
 
-    if sum_to_one(scores) and sum_to_one(plain(model)(noise)[0]):
-        return logged
-    if len(scores) == 1 and inside(scores):
-        # One logit may lie in [0,1] by chance. Only a probability stays there far outside the box too.
-        wild = [WILD * torch.randn_like(noise) for _ in range(WILD_IMAGES)]
-        values = torch.cat([plain(model)(sign * image)[:, 1] for image in wild for sign in (1, -1)])
-        if inside(values) and values.min() < values.max():
-            return logged
-    return plain
+
+def _sum_to_one(values: Tensor) -> bool:
+    return _inside(values) and len(values) > 1 and abs(float(values.sum()) - 1) < SUM_SLACK
+
+
+def _stays_inside(scores: Logits, noise: Tensor) -> bool:
+    """A logit may lie in [0,1] by chance. Only a probability stays there far outside the box too."""
+    wild = [WILD * torch.randn_like(noise) for _ in range(WILD_IMAGES)]
+    values = torch.cat([scores(sign * image) for image in wild for sign in (1, -1)])
+    return _inside(values) and bool(values.min() < values.max())

@@ -1,6 +1,7 @@
 """A gradient for a model whose own is missing or wrong."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cached_property
 
 import torch
@@ -20,12 +21,25 @@ ASIDE = 0.02  # toward noise. A right gradient is refuted where the probe lies o
 MOST_LEVELS = 2048  # finer stairs are a slope
 
 
+class Gradient(StrEnum):
+    """The state of a model's gradient. Each value but the first names a finding."""
+
+    OWN = "own"
+    BLOCKED = "blocked"
+    BYPASSED = "bypassed"
+    TWIN = "twin"
+    WRONG = "wrong_gradient"
+    MISLEADING = "misleading"  # wrong, and beyond repair
+    MISSING = "no_gradient"
+
+
 @dataclass(frozen=True)
 class Gradients:
     model: Logits
     engine: Engine
     probe: Tensor  # a photo and noise
     logits: Tensor
+    random: bool
 
     @cached_property
     def contrast(self) -> Tensor:
@@ -45,32 +59,41 @@ class Gradients:
         except (RuntimeError, IndexError, TypeError):
             return torch.zeros_like(self.probe)
 
-    def repaired(
-        self, own: Tensor, trace: Trace, stairs: Stairs | None, *, random: bool
-    ) -> tuple[Logits | None, str | None]:
-        """The model with a better gradient than its `own`, if it needs one, and the finding."""
-        model, engine, probe = self.model, self.engine, self.probe
+    def repaired(self, own: Tensor, trace: Trace, stairs: Stairs | None) -> tuple[Logits | None, Gradient]:
+        """The model with a better gradient than its `own`, if it needs one, and what was the matter."""
+        model, probe = self.model, self.probe
         if trace.blocked and self.of(through := interception.straight_through(model)).any():
-            return through, None if own.any() else "blocked"
+            return through, Gradient.OWN if own.any() else Gradient.BLOCKED
         if not own.any():
             working = next((s for s in _bypasses(model, probe, stairs) if self.of(s).any()), None)
-            return working, "bypassed" if working else "no_gradient"
-        if random:
-            return None, None
-        if apart(engine.map(lambda x: linearize(model, x)[0], probe), self.logits)[0] > DIFFERENT:
-            return _on_own_outputs(model), "twin"
-        if not (fits := differences.refutation(model, engine, probe[0], self.contrast, own[0])):
-            return None, None
+            return working, Gradient.BYPASSED if working else Gradient.MISSING
+        if self.has_twin():
+            return _on_own_outputs(model), Gradient.TWIN
         elsewhere = replace(self, probe=probe.lerp(torch.rand_like(probe), ASIDE))
-        if not differences.refutation(
-            model, engine, elsewhere.probe[0], self.contrast, elsewhere.of(model)[0]
-        ):
-            return None, None
-        if fits(self.of(whole := interception.reattached(model))[0]):
-            return whole, "wrong_gradient"
+        if not (self.refuted(model) and elsewhere.refuted(model)):
+            return None, Gradient.OWN
+        if not self.refuted(whole := interception.reattached(model)):
+            return whole, Gradient.WRONG
         if probe[0].numel() <= differences.MOST_VALUES:
-            return differences.estimated(model, engine), "wrong_gradient"
-        return None, "misleading"
+            return differences.estimated(model, self.engine, random=self.random), Gradient.WRONG
+        return None, Gradient.MISLEADING
+
+    def steady(self, model: Logits) -> Logits:
+        """Without its randomness, so that every check can run on it."""
+        return differences.frozen(model) if self.random else model
+
+    def has_twin(self) -> bool:
+        """Whether asking for a gradient changes the outputs, and repeating a pass does not."""
+        model = self.steady(self.model)
+        with_gradient = self.engine.map(lambda x: linearize(model, x)[0], self.probe)
+        without, again = (self.engine.map(model, self.probe) for _ in range(2))
+        return bool(apart(with_gradient, without)[0] > DIFFERENT >= apart(again, without)[0])
+
+    def refuted(self, model: Logits) -> bool:
+        """Whether finite differences disagree with the model's gradient at the photo."""
+        copies = self.probe[:1].repeat(differences.DIRECTIONS, 1, 1, 1)  # each with the draw of its direction
+        gradients = replace(self, probe=copies).of(self.steady(model))
+        return differences.refute(self.steady(model), self.engine, copies, self.contrast, gradients)
 
 
 def _bypasses(model: Logits, probe: Tensor, stairs: Stairs | None) -> list[Logits]:

@@ -1,7 +1,7 @@
 """The best verified example for each problem, whichever attack offered it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -15,9 +15,9 @@ from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.state import Found, Rule, State
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.engine.verification import LineSearch, Verifier
+from advdim.attacks.findings import Audit
 from advdim.attacks.goal import Problem
 from advdim.attacks.rowwise import size
-from advdim.bounds.budget import within
 
 
 class Ready(Protocol):
@@ -41,23 +41,14 @@ class Results:
         self.distance = x.new_full((len(x),), torch.inf)
         self.steps = x.new_zeros(len(x))
         self.findings: dict[str, int] = {}  # images concerned, by finding
-        self.notes: dict[str, Any] = {}  # of the audit or the spot check
+        self.audit: Audit | None = None  # of the method auto
+        self.loose = False  # a figure was still falling, or nothing shows that it is not
+        self.spot_check: Counter[str] = Counter()  # the images and the queries of random search
 
     def blank(self, rows: Tensor | None = None, **constraints: Any) -> "Results":
-        """An empty results of the same problems, or of some `rows`, perhaps under other constraints."""
+        """Empty results for the same problems, or of some `rows`, perhaps under other constraints."""
         problem = self.problem if rows is None else self.problem.take(rows)
         return Results(problem, replace(self.constraints, **constraints), self.ready)
-
-    @contextmanager
-    def apart(self, rows: Tensor, **constraints: Any) -> Iterator["Results"]:
-        """A copy of some `rows` under other constraints. What is found and spent there comes back."""
-        part = self.blank(rows, **constraints)
-        part.examples, part.distance = self.examples[rows], self.distance[rows]
-        yield part
-        self.adopt(rows, part)
-        self.steps[rows] += part.steps
-        self.findings |= part.findings
-        self.notes |= part.notes
 
     def delta(self, rows: Tensor) -> Tensor:
         return self.examples[rows].sub_(self.problem.x[rows])
@@ -72,11 +63,6 @@ class Results:
 
     def missing(self, rows: Tensor) -> Tensor:
         return rows[self.distance[rows].isinf()]
-
-    def unsettled(self, rows: Tensor) -> Tensor:
-        """Those of `rows` for which a smaller example would still matter."""
-        enough = self.constraints.enough
-        return rows[~within(self.distance[rows], enough)] if enough else rows
 
     def run(
         self,
@@ -96,11 +82,18 @@ class Results:
             len(rows),
         )
 
-    def offer(self, rows: Tensor, delta: Tensor, claimed: Tensor | None = None, **landing: Any) -> Tensor:
-        """Land each perturbation on the user's model, and keep it if it is smaller than the one held.
+    def offer(
+        self,
+        rows: Tensor,
+        delta: Tensor,
+        claimed: Tensor | None = None,
+        constraints: Constraints | None = None,
+        **line_search: Any,
+    ) -> Tensor:
+        """Verify each perturbation on the user's model, and keep it if it is smaller than the one held.
 
         `claimed` are the distances that the attack found: only an image's least is tried, if it could win.
-        Returns what each one measured on landing; infinity if it failed, and NaN if it was not tried.
+        Returns what each one measured there; infinity if it failed, and NaN if it was not tried.
         """
         places = torch.arange(len(rows), device=rows.device)
         if claimed is not None:
@@ -108,9 +101,13 @@ class Results:
             wins = (claimed == least[rows]) & (claimed < self.distance[rows])
             first = torch.full_like(self.rows, len(rows)).scatter_reduce(0, rows[wins], places[wins], "amin")
             places = first[first < len(rows)]
-        rule, tried = LineSearch(self.ready.verifier, **landing), rows[places]
+        rule, tried = LineSearch(self.ready.verifier, **line_search), rows[places]
         found = self.run(
-            rule, self.ready.reference, tried, lambda part, at: rule.start(part, delta[places[at]])
+            rule,
+            self.ready.reference,
+            tried,
+            lambda part, at: rule.start(part, delta[places[at]]),
+            constraints,
         )
         better = (found.distance < self.distance[tried]).nonzero()[:, 0]
         self.examples[tried[better]], self.distance[tried[better]] = (
@@ -120,7 +117,7 @@ class Results:
         return self.distance.new_full((len(rows),), torch.nan).index_copy(0, places, found.distance)
 
     def adopt(self, rows: Tensor, other: "Results") -> None:
-        """Take the smaller examples from a results of just these `rows`."""
+        """Take the smaller examples from the results of just these `rows`."""
         better = (other.distance < self.distance[rows]).nonzero()[:, 0]
         self.examples[rows[better]], self.distance[rows[better]] = (
             other.examples[better],

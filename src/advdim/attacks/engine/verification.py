@@ -1,50 +1,95 @@
 """The last word on every example: the user's own model, in true float32."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advdim import devices
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import Problem
-from advdim.attacks.rowwise import over, scaled, size
+from advdim.attacks.rowwise import Record, over, scaled, size
 from advdim.models.contract import Logits
 
-DRAWS, SHARE = 256, 0.6  # a random model is fooled if this share of draws is; three deviations above half
 # Margins as a share of the logits in play, several times what float32 kernels differ by.
 DEEP_MARGIN, AFFINE_MARGIN = 1e-5, 5e-7
 LEAST_LOGIT = 0.5  # logits near zero are differences of larger numbers
 JITTERS = 3  # times the change seen between batch sizes
 INSIDE = 0.1  # the share of a bracket that a secant step keeps clear of, so that the bracket shrinks
+FIRST_LEAP, LEAP_GROWTH = (
+    8,
+    4,
+)  # in nudges: the secant may lengthen a ray by this much, and more with each miss
+# A tie has no margin to spare, and may be an accident of rounding. It counts if a ray this much shorter ties
+# too, as where scores are floored, saturated or quantized.
+TIE_STEP = 1e-3
+# A random model is fooled if most of its draws are. Draws go on until that is sure, or out of reach.
+DRAWS, MOST_DRAWS = 16, 1536  # in one step, and in all; the last tell 54.5% from a half
+SURE, UNLIKELY = 3.5, 1.5  # standard errors; the first is wide because the count is looked at many times
+AIM = 0.3  # deviations of one draw, by which a longer ray aims past the boundary: 62% of draws
+
+
+@dataclass
+class Tally(Record):
+    """The looks so far at one point of a ray."""
+
+    looks: Tensor
+    hits: Tensor  # draws that were fooled
+    margin: Tensor  # the sum over the looks
+
+    @classmethod
+    def empty(cls, zero: Tensor) -> "Tally":
+        return cls(zero, zero, zero)
+
+
+class Verdict(NamedTuple):
+    decided: Tensor  # or else the point needs another look
+    fooled: Tensor
+    margin: Tensor  # guides the search along the ray; positive unless fooled
 
 
 @dataclass(frozen=True)
 class Verifier:
-    share: float  # of the logits in play
+    share: float  # of the logits in play, by which an example must win
     jitter: float
     random: bool
 
-    def draws(self, model: Logits, images: Tensor) -> list[Tensor]:
-        if not self.random:
-            return [model(images)]
-        with devices.seeded(0, images.device):  # separate calls: some models draw once for a whole batch
-            return [model(images) for _ in range(DRAWS)]
-
-    def problem(self, x: Tensor, logits: Tensor, label: Tensor, targeted: Tensor) -> Problem:
+    def safety(self, scores: Tensor, label: Tensor) -> Tensor:
         """In play are the two best classes and the goal's. Others may be masked by any huge number."""
-        in_play = torch.cat([logits.topk(2).values, logits.gather(1, label[:, None])], 1)
+        in_play = torch.cat([scores.topk(2).values, scores.gather(1, label[:, None])], 1)
         scale = in_play.nan_to_num(0, 0, 0).abs().amax(1).clamp_min(LEAST_LOGIT)
-        return Problem(
-            label, 1.0 - 2.0 * targeted, x, logits, 2 * (self.share * scale + JITTERS * self.jitter)
-        )
+        return 2 * (self.share * scale + JITTERS * self.jitter)
 
-    def margin(self, model: Logits, images: Tensor, problem: Problem, share: float) -> Tensor:
-        """Negative where an example is verified; for a random model, in `share` of its draws."""
-        margins = torch.stack([problem.margin(logits) for logits in self.draws(model, images)])
-        margin = margins.quantile(share, 0, interpolation="higher") if self.random else margins[0]
-        return margin.nan_to_num(torch.inf) + problem.safety / 2
+    def verdict(self, model: Logits, images: Tensor, problem: Problem, tally: Tally) -> Verdict:
+        verdict = (
+            self._vote(model, images, problem, tally) if self.random else _look(model, images, problem, tally)
+        )
+        margin = verdict.margin.nan_to_num(torch.inf)
+        return verdict._replace(margin=torch.where(verdict.fooled, margin.clamp(max=0), margin.clamp(min=0)))
+
+    def _vote(self, model: Logits, images: Tensor, problem: Problem, tally: Tally) -> Verdict:
+        draws = [model(images) for _ in range(DRAWS)]  # separate calls: some models draw once for a batch
+        margins = torch.stack([problem.margin(logits) for logits in draws])
+        hits = torch.stack([problem.fooled(logits, problem.safety / 2) for logits in draws])
+        tally.looks = tally.looks + 1
+        tally.hits = tally.hits + hits.sum(0)
+        tally.margin = tally.margin + margins.mean(0) + AIM * margins.std(0)
+
+        count = DRAWS * tally.looks
+        share, error = tally.hits / count, 0.5 / count.sqrt()
+        fooled = share >= 0.5 + SURE * error
+        hopeless = share + UNLIKELY * error < 0.5 + SURE * 0.5 / MOST_DRAWS**0.5
+        decided = fooled | hopeless | (count >= MOST_DRAWS)
+        return Verdict(decided, fooled, tally.margin / tally.looks + problem.safety / 2)
+
+
+def _look(model: Logits, images: Tensor, problem: Problem, tally: Tally) -> Verdict:
+    logits = model(images)
+    fooled, margin = problem.fooled(logits, problem.safety / 2), problem.margin(logits)
+    first_tie = fooled & (margin == 0) & (tally.looks == 0)
+    tally.looks = tally.looks + 1
+    return Verdict(~first_tie, fooled & ~first_tie, margin + problem.safety / 2)
 
 
 @dataclass
@@ -53,6 +98,8 @@ class Bracket(State):
 
     ray: Tensor
     factor: Tensor
+    tally: Tally
+    tried: Tensor  # factors so far
     near: Tensor  # the largest factor that failed
     near_margin: Tensor
     far: Tensor  # the least that held
@@ -67,39 +114,49 @@ class LineSearch:
     first: float = 1.0  # the factor to try first
     tolerance: float = torch.inf  # how far past the boundary it may end, as a share of the clean margin
     most: float = 4.0  # the largest factor
-    passes: int = 12
+    passes: int = 12  # the most factors to try
     nudge: float = 1e-3  # the least growth after a miss; it doubles with each further one
-    share: float = SHARE  # of a random model's draws
 
     def start(self, problem: Problem, ray: Tensor) -> Bracket:
         zero = torch.zeros_like(problem.sign)
-        ends = {
-            "near": zero,
-            "near_margin": problem.clean_margin,
-            "far": zero + torch.inf,
-            "far_margin": zero,
-        }
-        return Bracket.of(problem, ray=ray, factor=zero + self.first, **ends)
+        return Bracket.of(
+            problem,
+            ray=ray,
+            factor=zero + self.first,
+            tally=Tally.empty(zero),
+            tried=zero,
+            near=zero,
+            near_margin=problem.clean_margin,
+            far=zero + torch.inf,
+            far_margin=zero,
+        )
 
     def update(self, model: Logits, constraints: Constraints, s: Bracket) -> None:
-        x, clean = s.problem.x, s.problem.clean_margin
-        delta = scaled(s.ray, s.factor)
+        x, delta = s.problem.x, scaled(s.ray, s.factor)
         if constraints.subspace:  # elsewhere `point` clips
             delta.clamp_(*constraints.room(x))
         point = constraints.point(x, delta)
-        margin = self.verifier.margin(model, point, s.problem, self.share)
-        fooled = margin < 0
+        decided, fooled, margin = self.verifier.verdict(model, point, s.problem, s.tally)
         s.keep(point, size(point - x, constraints.norm), fooled & constraints.holds(x, point))
-        s.near, s.near_margin = s.near.where(fooled, s.factor), s.near_margin.where(fooled, margin)
-        s.far, s.far_margin = s.factor.where(fooled, s.far), margin.where(fooled, s.far_margin)
 
-        close = (s.far_margin > -self.tolerance * clean) | (s.near > (1 - self.tolerance) * s.far)
-        bracketed, spent = s.far.isfinite(), s.found.steps + 1 >= self.passes
-        s.done = (bracketed & close) | spent | (s.near >= self.most)
-        share = over(s.near_margin + self.nudge * clean, s.near_margin - s.far_margin).nan_to_num(0.5)
-        inside = torch.lerp(s.near, s.far.nan_to_num(0, 0), share.clamp(INSIDE, 1 - self.nudge))
-        growth = (
-            over(margin, clean - margin).clamp(max=self.nudge * 8 * 4**s.found.steps)
-            + self.nudge * 2**s.found.steps
-        )
-        s.factor = inside.where(bracketed, (s.factor * (1 + growth)).clamp(max=self.most))
+        failed = decided & ~fooled
+        s.near, s.near_margin = torch.where(failed, s.factor, s.near), margin.where(failed, s.near_margin)
+        s.far, s.far_margin = torch.where(fooled, s.factor, s.far), margin.where(fooled, s.far_margin)
+        again = s.factor if self.verifier.random else s.factor * (1 - TIE_STEP)
+        s.factor = torch.where(decided, self.next_factor(s), again)
+        s.tally = s.tally.map(lambda values: values.masked_fill(decided, 0))
+        s.tried = s.tried + decided.float()
+
+        just_over = (s.far_margin > -self.tolerance * s.problem.clean_margin) & (s.far_margin < 0)
+        narrow = s.near > (1 - self.tolerance) * s.far
+        s.done = (s.far.isfinite() & (just_over | narrow)) | (s.tried >= self.passes) | (s.near >= self.most)
+
+    def next_factor(self, s: Bracket) -> Tensor:
+        clean = s.problem.clean_margin
+        secant = over(s.near_margin + self.nudge * clean, s.near_margin - s.far_margin).nan_to_num(0.5)
+        secant = secant.masked_fill(s.far_margin == 0, 0.5)  # a tie does not tell how far past the edge it is
+        inside = torch.lerp(s.near, s.far.nan_to_num(0, 0), secant.clamp(INSIDE, 1 - self.nudge))
+
+        leap = over(s.near_margin, clean - s.near_margin)
+        growth = leap.clamp(max=self.nudge * FIRST_LEAP * LEAP_GROWTH**s.tried) + self.nudge * 2**s.tried
+        return torch.where(s.far.isfinite(), inside, (s.factor * (1 + growth)).clamp(max=self.most))

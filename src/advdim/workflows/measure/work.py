@@ -131,8 +131,7 @@ def _rows(network: Measurement) -> pd.DataFrame:
         if jobs is not network.attacks and len(rows) and len(found := results.gather(jobs)):
             default = rows["file"].map(found.drop_duplicates("file").set_index("file")[column])
             rows[f"{column}_default"] = default.where(rows["target"].isna())
-            if "loose" in found:
-                rows[f"{column}_default_loose"] = rows["target"].isna() & is_loose(found)
+            rows[f"{column}_default_loose"] = rows["target"].isna() & is_loose(found)
     return rows
 
 

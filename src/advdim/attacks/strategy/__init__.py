@@ -1,0 +1,1 @@
+"""`method="auto"`: which attack each image gets. `stages.py` has the list."""

@@ -1,0 +1,155 @@
+"""Attempts on images inside their balls, from their starts to their verified examples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.algorithms.ascent import Ascent
+from advdim.attacks.algorithms.bounded import Bounded, Inside
+from advdim.attacks.algorithms.random_search import RandomSearch
+from advdim.attacks.algorithms.square import stripes
+from advdim.attacks.constraints.balls import Ball
+from advdim.attacks.constraints.geometry import Iterate
+from advdim.attacks.diagnostics.diagnosis import SEARCH_DRAWS
+from advdim.attacks.engine.state import Found
+from advdim.attacks.engine.stepping import Network
+from advdim.attacks.goal import Problem, linearize
+from advdim.attacks.rowwise import over, scaled, size
+from advdim.attacks.strategy.standing import Standing
+
+ACROSS = 2.0  # radii: a first step from any point of the ball to any other, as in APGD
+# How far past the boundary a copy must see an example, for the model itself to agree nearly always.
+DEPTH = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.02}
+COMPARED, MOST_ERROR = 16, 0.015  # images; and the error in their margins, as a share of a typical one
+LUCK = 3.0  # deviations of a random model's averaged margin, beyond which a success is no lucky draw
+LENGTHENINGS, NUDGE = 3, 0.003  # tries to turn a near miss into an example, and the least growth after each
+
+type Origin = Literal["clean", "nearest", "other image", "stripes"]
+
+
+class Attempt(NamedTuple):
+    rank: int  # of its rival: 0 is the one that has come nearest so far
+    steps: float
+    origin: Origin = "clean"
+    blur: float = 0.0  # of an ascent, as a share of the norm's `balls.BLUR`
+    stride: float = ACROSS
+
+
+class Attempts:
+    def __init__(self, standing: Standing) -> None:
+        self.standing, self.results = standing, standing.results
+        self.constraints = replace(self.results.constraints, stairs=None)  # the model rounds for itself
+        self.deviation = self.results.ready.diagnosis.deviation / SEARCH_DRAWS**0.5
+
+    def ascend(self, rows: Tensor, attempts: Sequence[Attempt], *, exact: bool = False) -> None:
+        """Projected gradient ascent. `exact` rules half precision out at a budget, where digits decide."""
+        if len(rows := rows[self.standing.resisting()[rows]]):
+            exact = self.standing.exact or (exact and not self.standing.figures.least)
+            network = self.results.ready.copies.exact if exact else self.fast
+            self.run(Ascent, network, rows, attempts)
+
+    def query(self, rows: Tensor, attempts: Sequence[Attempt]) -> None:
+        """Random search, whose proposals fill the spare slots."""
+        ready = self.results.ready
+        if len(rows := rows[self.standing.resisting()[rows]]):
+            model = ready.copies.exact if self.deviation else ready.reference  # that copy averages the draws
+            self.run(RandomSearch, Network(lambda images: ready.engine.map(model, images)), rows, attempts)
+
+    def run(self, kind: type[Bounded], network: Network, rows: Tensor, attempts: Sequence[Attempt]) -> None:
+        """All `attempts` of all `rows` go through the engine as one queue."""
+        standing = self.standing
+        if not (attempts := [attempt for attempt in attempts if attempt.rank < standing.rivals.shape[1]]):
+            return
+        radii, queue = standing.radius(), rows.repeat(len(attempts))
+        origin = torch.cat([self.origin(attempt.origin, rows, radii[rows]) for attempt in attempts])
+        order = standing.forecasts[rows].argsort(dim=1, stable=True)
+        column = order[:, [attempt.rank for attempt in attempts]].T.flatten()
+        settings = radii.new_tensor([(attempt.steps, attempt.blur, attempt.stride) for attempt in attempts])
+        steps, blur, stride = settings.repeat_interleave(len(rows), 0).T
+        radius, bias = radii[queue], self.bias(network, rows).repeat(len(attempts), 1)
+        ball = Ball.of(self.constraints.norm, radius)
+
+        def start(problem: Problem, at: Tensor) -> Inside:
+            return Inside.of(
+                problem,
+                at=self.inside(ball, problem.x, origin[at], radius[at]),
+                radius=radius[at],
+                budgets=standing.budgets.expand(len(at), -1),
+                rival=standing.rivals[queue[at], column[at]],
+                steps=steps[at].ceil(),
+                age=torch.zeros_like(steps[at]),
+                blur=blur[at],
+                stride=stride[at],
+                bias=bias[at],
+            )
+
+        rule = kind(ball, standing.figures.least, DEPTH[network.precision], LUCK * self.deviation)
+        found = self.results.run(rule, network, queue, start, self.constraints)
+        self.results.steps.index_add_(0, queue, rule.passes * found.steps)
+        forecast = standing.note(queue, column, radius, found)
+        if standing.figures.least:
+            self.offer_lengthened(queue, found, radius, forecast)
+        else:
+            self.offer_as_found(queue, found, radius, rule.depth * standing.clean[queue, column])
+
+    def offer_lengthened(self, rows: Tensor, found: Found, radius: Tensor, forecast: Tensor) -> None:
+        """A miss may still be a shorter way to the boundary than the example held."""
+        ray = scaled(found.best, (forecast / radius).nan_to_num(posinf=1.0))
+        claimed = found.distance.minimum(forecast)
+        self.results.offer(rows, ray, claimed, self.constraints, passes=LENGTHENINGS, nudge=NUDGE)
+
+    def offer_as_found(self, rows: Tensor, found: Found, radius: Tensor, error: Tensor) -> None:
+        """The model itself may be fooled where its copy, or its mean over a few draws, all but was."""
+        borderline = found.distance.isinf() & (found.margin < error + self.deviation)
+        claimed = torch.where(borderline, radius, found.distance)
+        self.results.offer(rows, found.best, claimed, self.constraints, passes=1)
+
+    def origin(self, name: Origin, rows: Tensor, radius: Tensor) -> Tensor:
+        images = self.results.problem.x
+        match name:
+            case "clean":
+                return torch.zeros_like(images[rows])
+            case "other image":
+                return self.constraints.project(images[torch.randint_like(rows, len(images))] - images[rows])
+            case "stripes":
+                return self.constraints.project(stripes(images[rows]))
+            case "nearest":
+                change = self.standing.nearest(rows)
+                if self.constraints.norm != "linf":
+                    return change
+                return scaled(
+                    change, over(radius, size(change, "linf")).clamp(max=1)
+                )  # a clip would flatten it
+
+    def inside(self, ball: Ball, x: Tensor, change: Tensor, radius: Tensor) -> Iterate:
+        at = Iterate(change, torch.zeros_like(change), *self.constraints.room(x))
+        ball.project(at, radius)
+        return at
+
+    def logits(self, network: Network, images: Tensor) -> Tensor:
+        return self.results.engine.map(lambda x: linearize(network, x)[0], images)
+
+    def bias(self, network: Network, rows: Tensor) -> Tensor:
+        """What to add to the logits of a copy."""
+        problem = self.results.problem
+        if network.precision == "float32":
+            return torch.zeros_like(problem.logits[rows])
+        return (problem.logits[rows] - self.logits(network, problem.x[rows])).nan_to_num(0, 0, 0)
+
+    @cached_property
+    def fast(self) -> Network:
+        """The copy to ascend on. A small ball drowns in half precision, and a small gain in bfloat16."""
+        fast, exact = self.results.ready.copies.fast, self.results.ready.copies.exact
+        if fast is exact or (self.standing.figures.least and fast.precision == "bfloat16"):
+            return exact
+        radius = self.standing.radius()
+        rows = (radius > 0).nonzero()[:COMPARED, 0]
+        part, ball = self.results.problem.take(rows), Ball.of(self.constraints.norm, radius)
+        moved = part.x + self.inside(ball, part.x, torch.randn_like(part.x), radius[rows]).delta
+        copied, true = self.logits(fast, moved) + self.bias(fast, rows), self.logits(exact, moved)
+        error = (part.margin(copied) - part.margin(true)).square().mean().sqrt()
+        return fast if error <= MOST_ERROR * part.clean_margin.median() else exact

@@ -1,0 +1,86 @@
+"""The figures that will be reported. Each is a question about a budget: who can be fooled within it?"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from advdim.attacks.algorithms.bounded import largest_resisted
+from advdim.bounds.budget import within
+from advdim.bounds.quantile import rank
+
+RATES = (0.5, 0.9)  # the median and MSE90
+JUST_BELOW = 0.98  # of a quantile: the budget at which it is challenged
+ABOVE = 1.1  # of a quantile: from further out, only a gain that the parts of a job have seen could reach it
+STRAGGLERS = 0.002  # of the images: in a large job, a few more fall in every round
+
+
+@dataclass(frozen=True)
+class Quantile:
+    rate: float
+    members: Tensor  # (N,) bool: the images at hand that it is taken over
+    others: Tensor  # the distances of further images that count
+
+    @classmethod
+    def over(cls, rate: float, members: Tensor, zeros: int = 0) -> "Quantile":
+        """`zeros` more images count as fooled with no change."""
+        return cls(rate, members, torch.zeros(zeros, device=members.device))
+
+    def value(self, distance: Tensor) -> Tensor:
+        values = torch.cat([distance[self.members], self.others, distance.new_full((1,), torch.inf)])
+        return values.sort().values[rank(len(values) - 1, self.rate) - 1]
+
+    def among(self, rows: Tensor, distance: Tensor) -> "Quantile":
+        """The same figure with only `rows` at hand, and the others at their `distance`."""
+        elsewhere = self.members.index_fill(0, rows, False)
+        return Quantile(self.rate, self.members[rows], torch.cat([self.others, distance[elsewhere]]))
+
+    def to(self, device: torch.device) -> "Quantile":
+        return Quantile(self.rate, self.members.to(device), self.others.to(device))
+
+
+@dataclass(frozen=True)
+class Figures:
+    least: bool = True  # each image's least distance is wanted
+    budgets: tuple[float, ...] = ()  # at which the user has asked for robust accuracy
+    customary: tuple[float, ...] = ()  # at which it is given unasked
+    quantiles: tuple[Quantile, ...] = ()
+
+    def to(self, device: torch.device) -> "Figures":
+        return replace(self, quantiles=tuple(quantile.to(device) for quantile in self.quantiles))
+
+    def below(self, distance: Tensor) -> Tensor:
+        """The largest radius at which fooling each image would move a figure; 0 if there is none."""
+        radius = largest_resisted(distance.new_tensor([0.0, *self.budgets, *self.customary]), distance)
+        for quantile in self.quantiles:
+            budget = JUST_BELOW * quantile.value(distance)
+            radius = torch.where(quantile.members & (distance > budget), radius.maximum(budget), radius)
+        return radius
+
+    def fell(self, before: Tensor, after: Tensor, share: float) -> bool:
+        """Whether a robust accuracy fell between these distances, or a quantile by more than `share`."""
+        for budget in (*self.budgets, *self.customary):
+            newly_fooled = within(after, budget) & ~within(before, budget)
+            if newly_fooled.sum() > math.floor(STRAGGLERS * len(before)):
+                return True
+        return any(q.value(after) < (1 - share) * q.value(before) for q in self.quantiles)
+
+
+def contenders(quantiles: Sequence[Quantile], distance: Tensor, most: int) -> Iterator[Tensor]:
+    """For a job that was attacked in parts: the rows that decide a quantile, `most` at a time and each once.
+
+    The caller lowers `distance` in place, which may bring further rows near.
+    """
+    waiting = torch.ones_like(distance, dtype=torch.bool)
+    while True:
+        near = torch.zeros_like(waiting)
+        for quantile in quantiles:
+            value = quantile.value(distance)
+            near |= quantile.members & (distance > JUST_BELOW * value) & (distance <= ABOVE * value)
+        rows = (near & waiting).nonzero()[:most, 0]
+        if not len(rows):
+            return
+        waiting[rows] = False
+        yield rows
