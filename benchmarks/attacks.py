@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import peers
+import torch
 from torch import Tensor
 from workloads import Workload, geometric_mean
 
@@ -24,7 +25,6 @@ from advdim.bounds.quantile import quantile
 IMAGENET, TRASHNET, ROBUST = "imagenet-sample", "trashnet", "robust-resnet18"
 MOBILENET, RESNET18 = "timm:mobilenetv3_small_100.lamb_in1k", "timm:resnet18.a1_in1k"
 SEED = 23  # the search was tuned with others
-STEPS = 100
 CPU_PEERS, GPU_VALUES = 100, 5 * 10**7  # a peer's images; on a GPU, their values
 
 
@@ -42,6 +42,8 @@ SUITE = {
     "MobileNet, adversarial": Case("mobilenet-adversarial-256", TRASHNET, 256),
     "MobileNet, adversarial, targeted": Case("mobilenet-adversarial-128", TRASHNET, 128, True),
     "MobileNet, ImageNet": Case(MOBILENET, IMAGENET, 400),
+    "MobileNet, ImageNet, small": Case(MOBILENET, IMAGENET, 96),
+    "ResNet-18, ImageNet, small": Case(RESNET18, IMAGENET, 64),
     "EfficientNet, ImageNet": Case("timm:tf_efficientnetv2_s.in21k_ft_in1k", IMAGENET, 96),
     "ResNet-50, ImageNet, targeted": Case("timm:resnet50.a1_in1k", IMAGENET, 64, True),
     "ResNet-18, ImageNet": Case(RESNET18, IMAGENET, 224),
@@ -60,12 +62,14 @@ def compared(results: dict[str, tuple[Tensor, float]], among: list[str]) -> list
 
     best = min(among, key=rank)
     reference, seconds = results[best]
+    least = torch.stack([distance[: len(reference)] for distance, _ in results.values()]).amin(0)
     return [
         {
             "attack": name,
             "reference": best,
             "failed": int(distance.isinf().sum()),
             "distance": geometric_mean((distance[: len(reference)] / reference)[reference.isfinite()]),
+            "worst": float((distance[: len(reference)] / least).nan_to_num(1).max()),
             "mse90": (quantile(distance[: len(reference)], 0.9).value / quantile(reference, 0.9).value) ** 2,
             "seconds": spent,
             "speedup": seconds / spent,
@@ -100,7 +104,7 @@ def run(case: Case, options: argparse.Namespace) -> pd.DataFrame:
     steps, findings = float(work.result.steps.float().mean()), work.result.findings
     for effort in options.efforts:
         results[f"advdim {effort}"] = work.ours(norm=case.norm, quantize=case.quantize, effort=effort)
-    rivals = rivals_of(case, work.classes, STEPS, options.all_peers)
+    rivals = rivals_of(case, work.classes, options.peer_steps, options.all_peers)
     for name, peer in rivals.items():
         distance, seconds = some.theirs(peer, case.norm)
         results[name] = distance, seconds * len(work.images) / len(some.images)
@@ -114,9 +118,10 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("networks", type=Path, nargs="+")
+    parser.add_argument("networks", type=Path, nargs="*")
     parser.add_argument("--count", type=int, default=200 if on_cpu else 2000)
     parser.add_argument("--peer-count", type=int, help="by default 100, and on a GPU enough to fill it")
+    parser.add_argument("--peer-steps", type=int, default=1000)
     parser.add_argument("--only", default="", help="the workloads whose title matches this pattern")
     parser.add_argument(
         "--efforts", nargs="*", default=[], choices=["quick", "thorough"], help="besides the default"

@@ -2,7 +2,7 @@
 
     python benchmarks/autoattack.py DATA [--count 100] [--only TEXT] [--out runs/robust]
 
-DATA holds robust-mnist, robust-resnet18 and imagenet-sample. Every image is classified correctly when clean.
+docs/performance.md describes DATA. Every image is classified correctly when clean.
 """
 
 import argparse
@@ -11,41 +11,33 @@ import logging
 import re
 from pathlib import Path
 
-import robust
 import torch
-from attacks import IMAGENET, MOBILENET, ROBUST
 from peers import ORDERS
 from pyautoattack import AutoAttack
+from suite import workload
 from torch import Tensor
 from workloads import Workload, geometric_mean, timed
 
 import advdim
 from advdim import devices
 
-BUDGETS = {  # in L-infinity and in L2
-    "certified-0.1": (0.15, 1.2),
-    "certified-0.3": (0.35, 0.8),
-    "PGD LeNet": (0.3, 1.5),
-    "FGSM perceptron": (0.15, 1.2),
-    "TRADES SiLU": (0.25, 1.5),
-    "MobileNet, ImageNet": (0.1 / 255, 0.04),
-    "ResNet-18, adversarial": (1.5 / 255, 0.85),
+BUDGETS = {
+    "certified-0.1": [("linf", 0.15), ("l2", 1.2)],
+    "certified-0.3": [("linf", 0.35), ("l2", 0.8)],
+    "fgsm-0.3": [("linf", 0.3), ("linf", 0.32)],
+    "PGD LeNet": [("linf", 0.3), ("l2", 1.5)],
+    "FGSM perceptron": [("linf", 0.15), ("l2", 1.2)],
+    "TRADES SiLU": [("linf", 0.25), ("l2", 1.5)],
+    "Thermometer LeNet": [("linf", 0.3)],
+    "Median SiLU": [("linf", 0.2)],
+    "Dead-zone perceptron": [("linf", 0.15)],
+    "CIFAR-10 certified": [("linf", 8 / 255)],
+    "CIFAR-10 small": [("linf", 4 / 255), ("l2", 0.5)],
+    "CIFAR-10 pgd": [("linf", 8 / 255)],
+    "MobileNet, ImageNet": [("linf", 0.1 / 255), ("l2", 0.04)],
+    "ResNet-18, adversarial": [("linf", 1.5 / 255), ("l2", 0.85)],
 }
 MOST_TARGETS = 9  # AutoAttack's own number
-
-
-def workload(name: str, data: Path, out: Path, count: int) -> Workload:
-    if name.startswith("MobileNet"):
-        return Workload.load(MOBILENET, data / IMAGENET, 96, count)
-    if name.startswith("ResNet"):
-        folder = data / ROBUST
-        return Workload.load(
-            "timm:resnet18", folder / "test.csv", 128, count, weights=folder / "model.safetensors"
-        )
-    work, device = robust.workloads(data, out, count, re.escape(name))[name], devices.resolve(None)
-    return Workload(
-        work.model.to(device), *(t.to(device) for t in (work.images, work.labels, work.goal)), 10, False
-    )
 
 
 def resisting(work: Workload, examples: Tensor, norm: str, eps: float) -> Tensor:
@@ -56,16 +48,23 @@ def resisting(work: Workload, examples: Tensor, norm: str, eps: float) -> Tensor
         return (work.model(examples).argmax(1) == work.labels) | ~legal
 
 
-def compare(work: Workload, norm: str, eps: float) -> tuple[Tensor, Tensor, float, float]:
-    """The images that advdim leaves and those that AutoAttack leaves, and the seconds of each."""
+def compare(work: Workload, norm: str, eps: float) -> tuple[Tensor, Tensor, float, float, str]:
+    """The images that advdim leaves and those that AutoAttack leaves, the seconds of each, and advdim's passes."""
     model, batch = copy.deepcopy(work.model), work.batch
     score, ours = timed(lambda: advdim.robust_accuracy(model, work.images, work.labels, eps=eps, norm=norm))
+    passes = f"{score.steps.float().mean():.0f}" + (" (loose)" if score.loose else "")
     peer = AutoAttack(work.model, norm=norm.title(), eps=eps, seed=0, device=work.images.device)
     peer.apgd_targeted.n_target_classes = peer.fab.n_target_classes = min(MOST_TARGETS, work.classes - 1)
     examples, theirs = timed(
         lambda: peer.run_standard_evaluation(work.images, work.labels, batch_size=batch)[0]
     )
-    return resisting(work, score.adversarial, norm, eps), resisting(work, examples, norm, eps), ours, theirs
+    return (
+        resisting(work, score.adversarial, norm, eps),
+        resisting(work, examples, norm, eps),
+        ours,
+        theirs,
+        passes,
+    )
 
 
 def main() -> None:
@@ -83,16 +82,16 @@ def main() -> None:
         "Network | Budget | Left by advdim | By AutoAttack | Fooled by advdim alone | By AutoAttack alone",
         end="",
     )
-    print(" | advdim, s | AutoAttack, s | Speed-up")
+    print(" | advdim, s | AutoAttack, s | Speed-up | Passes")
     for name in filter(re.compile(options.only).search, BUDGETS):
         work = workload(name, options.data, options.out, options.count)
-        for norm, eps in zip(("linf", "l2"), BUDGETS[name], strict=True):
-            left, peer_left, ours, theirs = compare(work, norm, eps)
+        for norm, eps in BUDGETS[name]:
+            left, peer_left, ours, theirs, passes = compare(work, norm, eps)
             counts = (int(images.sum()) for images in (left, peer_left, peer_left & ~left, left & ~peer_left))
             speedups.append(theirs / ours)
             print(
                 f"{name} | {norm} {eps:.3g} | {' | '.join(map(str, counts))} | {ours:.1f} | {theirs:.1f} | "
-                f"{speedups[-1]:.1f}",
+                f"{speedups[-1]:.1f} | {passes}",
                 flush=True,
             )
     print(f"Geometric mean {geometric_mean(torch.tensor(speedups)):.1f}, least {min(speedups):.1f}")
