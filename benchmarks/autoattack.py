@@ -5,18 +5,16 @@
 docs/performance.md describes DATA. Every image is classified correctly when clean.
 """
 
-import argparse
 import copy
 import logging
 import re
-from pathlib import Path
 
 import torch
 from peers import ORDERS
 from pyautoattack import AutoAttack
 from suite import workload
 from torch import Tensor
-from workloads import Workload, geometric_mean, timed
+from workloads import Workload, arguments, geometric_mean, timed
 
 import advdim
 from advdim import devices
@@ -49,7 +47,7 @@ def resisting(work: Workload, examples: Tensor, norm: str, eps: float) -> Tensor
 
 
 def compare(work: Workload, norm: str, eps: float) -> tuple[Tensor, Tensor, float, float, str]:
-    """The images that advdim leaves and those that AutoAttack leaves, the seconds of each, and advdim's passes."""
+    """The images that advdim and AutoAttack leave, the seconds of each, and advdim's passes."""
     model, batch = copy.deepcopy(work.model), work.batch
     score, ours = timed(lambda: advdim.robust_accuracy(model, work.images, work.labels, eps=eps, norm=norm))
     passes = f"{score.steps.float().mean():.0f}" + (" (loose)" if score.loose else "")
@@ -68,14 +66,7 @@ def compare(work: Workload, norm: str, eps: float) -> tuple[Tensor, Tensor, floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--only", default="")
-    parser.add_argument("--out", type=Path, default=Path("runs/robust"))
-    options, speedups = parser.parse_args(), []
+    options, speedups = arguments(__doc__, 100).parse_args(), []
     options.out.mkdir(parents=True, exist_ok=True)
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
     print(

@@ -7,14 +7,13 @@ hold if it fools fewer images than they stand for. The worst image is set beside
 of these finds: DDN and FMN at 1,000 steps, plain PGD, quick and thorough effort, and another seed.
 """
 
-import argparse
 import re
 from pathlib import Path
 
 import peers
 import torch
 from suite import cifar, workload
-from workloads import Workload, geometric_mean
+from workloads import Workload, arguments, geometric_mean
 
 import advdim
 
@@ -77,14 +76,7 @@ def proved(data: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--only", default="")
-    parser.add_argument("--out", type=Path, default=Path("runs/robust"))
-    options = parser.parse_args()
+    options = arguments(__doc__, 100).parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     print(proved(options.data))
     print("Network | Norm | Median | MSE90 | Worst image | Passes | Distance over the peer's | Speed-up")

@@ -1,5 +1,6 @@
 """What the attack benchmarks share: a model with its images, and timed attacks on them."""
 
+import argparse
 import copy
 import time
 from collections.abc import Callable
@@ -23,6 +24,18 @@ def timed[T](work: Callable[[], T]) -> tuple[T, float]:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return result, time.perf_counter() - start
+
+
+def arguments(description: str, count: int) -> argparse.ArgumentParser:
+    """Those of the benchmarks on robust networks, which keep the ones that they train in --out."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--count", type=int, default=count)
+    parser.add_argument("--only", default="", help="the networks whose name matches this pattern")
+    parser.add_argument("--out", type=Path, default=Path("runs/robust"))
+    return parser
 
 
 def geometric_mean(values: Tensor) -> float:

@@ -79,9 +79,10 @@ def test_one_image_is_searched_from_every_start():
 
 
 def test_later_chunks_get_what_gained_on_the_first(monkeypatch):
+    monkeypatch.setattr(challenge, "FAR_OUT", torch.inf)
     monkeypatch.setattr(chunks, "chunk_size", lambda dimension, device: 10)
     images, way = shortcut(30)
-    result = advdim.attack(Shortcut(), images)
+    result = advdim.attack(Shortcut(), images, eps=100)  # no image is near a budget
     assert result.findings["audit"] == 30 and (result.distance < 1.2 * way).all()
 
 

@@ -79,6 +79,17 @@ def test_distances_match_scipy_where_the_box_binds(family, targeted):
     assert 0 <= result.adversarial.min() <= result.adversarial.max() <= 1
 
 
+def test_the_search_alone_reaches_the_optimum_where_the_box_bends_the_way(monkeypatch):
+    """In a large job, most images get no second search."""
+    monkeypatch.setattr("advdim.attacks.strategy.challenge.TACTICS", [])
+    torch.manual_seed(7)
+    model, space = linear(SHAPE, 3, spread=4), FAMILIES["bilinear"](SHAPE, 27)
+    images = (torch.rand(6, *SHAPE) * 1.1 - 0.05).clamp(0, 1)[4:]
+    target = model(images).argsort(1)[:, 1]
+    result = advdim.attack(model, images, target=target, subspace=space)
+    assert_near(result.distance, optimum(model, images, target, basis=matrix(space)), 0.005)
+
+
 def test_a_subspace_with_no_example_gives_infinity():
     model, images = linear(SHAPE, 2), torch.rand(3, *SHAPE)
     normal = model[1].weight.diff(dim=0).detach().T

@@ -10,8 +10,8 @@ import torch
 from advdim.attacks.chunks import chunk_size
 from advdim.attacks.inputs import as_float
 from advdim.data.collection import Photo
-from advdim.jobs.attacking import Subject, Workbench
 from advdim.jobs.job import Job, job_folder
+from advdim.jobs.workbench import Subject, Workbench
 from advdim.runs.run import write_rows
 from advdim.smoothing.api import ABSTAIN, certify_batch
 from advdim.smoothing.settings import Smoothing

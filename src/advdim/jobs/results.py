@@ -8,8 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from advdim import storage
-from advdim.jobs.attacking import Subject, example_name
+from advdim.jobs.attacking import example_name
 from advdim.jobs.job import Job
+from advdim.jobs.workbench import Subject
 from advdim.runs.run import replace_outputs
 
 

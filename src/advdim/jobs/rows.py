@@ -118,10 +118,10 @@ def attack_batch(
     prediction = logits.argmax(1)
     truth = prediction if labels is None else torch.from_numpy(labels).to(device)
     goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), device=device)
-    every = torch.cartesian_prod(torch.arange(len(images), device=device), goals)
-    image, goal = (every if pairs is None else pairs.to(device)).T
-    wanted = goal != truth[image]
-    image, goal = image[wanted], goal[wanted]
+    if pairs is None:
+        pairs = torch.cartesian_prod(torch.arange(len(images), device=device), goals)
+        pairs = pairs[pairs[:, 1] != truth[pairs[:, 0]]]
+    image, goal = pairs.to(device).T
 
     parts, examples = [], dict[int, np.ndarray]()
     size = chunk_size(images[0].numel(), device)

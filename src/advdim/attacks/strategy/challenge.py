@@ -94,6 +94,8 @@ class Challenge:
         results, name = self.results, turn.tactic.name
         before, passes = results.distance.clone(), float(results.steps.sum())
         rows, gains = self.first_wave(turn), []
+        if not len(rows):  # an earlier part of the job may have shown what it gains
+            rows = self.next_wave(turn, LEAST_WAVE)
         while len(rows):
             gains.append(self.attack(turn, rows))
             rows = self.next_wave(turn, max(LEAST_WAVE, sum(map(len, gains))))

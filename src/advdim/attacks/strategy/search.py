@@ -19,6 +19,8 @@ LENGTHS = {  # each is about the shortest that is as tight as the best 100-step 
     "l0": Effort(22),
 }
 LINEAR = Effort(40, 1500, 100)  # a linear model's passes are cheap, and its optimum is within reach
+# Inside a dense subspace a steady gradient counts as straight, though the box still bends the way.
+LINEAR_COUPLED = Effort(120, 400, 100)
 LINEAR_TIES = 220  # its steps in the geometries that cannot tell a tie between rivals from a straight way
 RANDOM_STEPS = 60  # further ones, which average a random model's draws out
 GRID_BEGIN = 0.75  # a float example has found the class and the direction, so the grid needs the last steps
@@ -90,6 +92,8 @@ def length_for(results: Results, effort: Level) -> Effort:
         geometry = "l2"
     elif constraints.norm == "l2" and constraints.discrete:
         geometry = "grid"
+    if diagnosis.affine and constraints.coupled:
+        return LINEAR_COUPLED
     if diagnosis.affine:
         return LINEAR if geometry == "l2" else LINEAR._replace(steps=LINEAR_TIES, curved_steps=0)
     length = LENGTHS[geometry].longer(effort.steps)

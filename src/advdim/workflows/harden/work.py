@@ -14,6 +14,7 @@ from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import execute
 from advdim.jobs.job import PROGRESS, Job, job_folder
+from advdim.jobs.workbench import Workbench
 from advdim.models.checkpoint import write_tensors
 from advdim.models.contract import Classifier, resolution_of
 from advdim.models.recipes import CropRecipe
@@ -45,7 +46,7 @@ def harden_into(claim: Claim, settings: HardenSettings, target: Target) -> Run:
         return model
 
     after = replace(before, regime=HARDENED, key=training.key, load=hardened, needs=(training,))
-    subjects, bench = (replace(before, regime="original"), after), attacking.Workbench()
+    subjects, bench = (replace(before, regime="original"), after), Workbench()
     recipe = attacking.recipe_of(settings, budgets=(settings.eps,))
     attacks = [attacking.attack_jobs(bench, claim.work, subject, tested, recipe) for subject in subjects]
     if failure := execute([training], strict=True):

@@ -8,9 +8,9 @@ from typing import Any
 from advdim.attacks.algorithms.registry import Method
 from advdim.errors import InputError
 from advdim.jobs import attacking
-from advdim.jobs.attacking import Subject, Workbench
 from advdim.jobs.certifying import certify_jobs
 from advdim.jobs.job import Job
+from advdim.jobs.workbench import Subject, Workbench
 from advdim.runs import gate
 from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.target.target import Target

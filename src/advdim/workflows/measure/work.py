@@ -14,6 +14,7 @@ from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import Pool, execute
 from advdim.jobs.job import Lazy, forget_results
+from advdim.jobs.workbench import Workbench
 from advdim.models.loading import load_function
 from advdim.runs import gate
 from advdim.runs.run import Run, plain, write_run
@@ -44,7 +45,7 @@ def measure_into(
     if not method and settings.method not in METHODS:
         method = _function(settings.method)
 
-    bench, about, plans = attacking.Workbench(), {}, dict[str, list[Measurement]]()
+    bench, about, plans = Workbench(), {}, dict[str, list[Measurement]]()
     for bare in models:
         model, notes = defended(work, settings, bare)
         targets = attacking.choose_targets(settings.targets, len(model.class_names), settings.seed)

@@ -17,8 +17,8 @@ from advdim.analysis.linear import fit_linear
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.jobs import attacking
-from advdim.jobs.attacking import Subject
 from advdim.jobs.job import Job, job_folder
+from advdim.jobs.workbench import Subject
 from advdim.models.contract import Model
 from advdim.models.defenses import behind
 from advdim.runs.run import write_rows

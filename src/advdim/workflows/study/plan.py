@@ -13,8 +13,8 @@ from advdim import devices, storage
 from advdim.data.collection import Photo, sample
 from advdim.data.ladder import Ladder
 from advdim.jobs import attacking, denoising
-from advdim.jobs.attacking import Subject, Workbench, seed_title
 from advdim.jobs.job import PROGRESS, Job, job_folder
+from advdim.jobs.workbench import Subject, Workbench, seed_title
 from advdim.models import backbones
 from advdim.models.checkpoint import load_checkpoint, save_checkpoint
 from advdim.models.defenses import behind, defend

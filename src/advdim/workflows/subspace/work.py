@@ -28,6 +28,7 @@ from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import execute
 from advdim.jobs.job import Job, job_folder
+from advdim.jobs.workbench import Workbench
 from advdim.models.loading import load_model
 from advdim.runs.run import Run, replace_outputs, write_rows, write_run
 from advdim.workflows.subspace import families
@@ -45,9 +46,7 @@ BATCH = 64
 class Resolution:
     """The jobs of a subspace run at one resolution."""
 
-    def __init__(
-        self, settings: SubspaceSettings, target: Target, resolution: int, bench: attacking.Workbench
-    ) -> None:
+    def __init__(self, settings: SubspaceSettings, target: Target, resolution: int, bench: Workbench) -> None:
         self.settings, self.target, self.bench = settings, target, bench
         self.subject = replace(target.subject(resolution), outputs={})
         self.shape = (target.attacker(resolution).probe.shape[1], *target.sizes[resolution])
@@ -206,7 +205,7 @@ def rungs_of(settings: SubspaceSettings, target: Target) -> list[Resolution]:
         raise InputError(
             "A subspace run measures float examples in L2 with one attack. For the rest, see advdim.attack."
         )
-    bench = attacking.Workbench()
+    bench = Workbench()
     return [Resolution(settings, target, resolution, bench) for resolution in target.resolutions]
 
 

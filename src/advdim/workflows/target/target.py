@@ -15,8 +15,8 @@ from advdim.data.decoding import read_all
 from advdim.data.pixels import as_unit
 from advdim.data.preprocessing import Preprocessing, Size
 from advdim.errors import InputError
-from advdim.jobs.attacking import Subject
 from advdim.jobs.job import Lazy
+from advdim.jobs.workbench import Subject
 from advdim.models.contract import Classifier
 from advdim.models.defenses import defend
 from advdim.settings.common import OfModel

@@ -1,0 +1,72 @@
+"""The network that a job works on, and the bench that keeps it ready from one job to the next."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from advdim.attacks.attacker import Attacker
+from advdim.attacks.inputs import as_float
+from advdim.data.collection import Photo
+from advdim.jobs.job import Job
+from advdim.models.contract import Model
+
+type Read = tuple[np.ndarray, dict[str, str]]  # the readable photos, and why the others are not
+
+
+def seed_title(seed: int | None) -> str:
+    return "" if seed is None else f", seed {seed}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A network at one resolution, and the way to its images."""
+
+    model: str
+    regime: str
+    resolution: int
+    key: str  # of the network and of how its images are made
+    load: Callable[[], Model]
+    read: Callable[[Sequence[Photo]], Read]
+    probe: Photo  # the same for every shard, so that the order of jobs cannot change a result
+    outputs: dict[str, int]  # of each label
+    device: torch.device
+    needs: tuple[Job, ...] = ()
+    size: tuple[int, int] | None = None  # height and width, if they may differ from the resolution
+    seed: int | None = None  # of its training, in a study, unless that is the study's first
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {self.regime}, {self.resolution} px{seed_title(self.seed)}"
+
+    def labels(self, photos: Sequence[Photo]) -> np.ndarray | None:
+        return (
+            np.array([self.outputs[p.label or ""] for p in photos], dtype=np.int64) if self.outputs else None
+        )
+
+
+class Workbench:
+    """Holds the one network that is ready for attack, since consecutive shards share it."""
+
+    def __init__(self) -> None:
+        self._ready: tuple[tuple[str, int], Attacker] | None = None
+        self._ahead: tuple[object, Future[Read]] | None = None
+
+    def read(self, subject: Subject, photos: Sequence[Photo], following: Sequence[Photo]) -> Read:
+        """The `following` photos are read meanwhile, so that the device does not wait for them."""
+        ahead, self._ahead = self._ahead, None
+        result = ahead[1].result() if ahead and ahead[0] == (subject.key, photos) else subject.read(photos)
+        if following:
+            reader = ThreadPoolExecutor(1)
+            self._ahead = (subject.key, following), reader.submit(subject.read, following)
+            reader.shutdown(wait=False)
+        return result
+
+    def attacker(self, subject: Subject, attacks: int) -> Attacker:
+        if self._ready is None or self._ready[0] != (subject.key, attacks):
+            self._ready = None
+            probe = as_float(torch.from_numpy(subject.read([subject.probe])[0]), subject.device)
+            self._ready = (subject.key, attacks), Attacker(subject.load(), probe, attacks=attacks)
+        return self._ready[1]
