@@ -26,7 +26,9 @@ ACROSS = 2.0  # radii: a first step from any point of the ball to any other, as 
 DEPTH = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.02}
 COMPARED, MOST_ERROR = 16, 0.015  # images; and the error in their margins, as a share of a typical one
 LUCK = 3.0  # deviations of a random model's averaged margin, beyond which a success is no lucky draw
-LENGTHENINGS, NUDGE = 3, 0.003  # tries to turn a near miss into an example, and the least growth after each
+LENGTHENINGS, NUDGE = 6, 0.003  # tries to turn a near miss into an example, and the least growth after each
+TOLERANCE = 0.003  # how far past the boundary that may end
+JUST_SHORTER = 0.995  # of the example held
 
 type Origin = Literal["clean", "nearest", "other image", "stripes"]
 
@@ -97,10 +99,17 @@ class Attempts:
             self.offer_as_found(queue, found, radius, rule.depth * standing.clean[queue, column])
 
     def offer_lengthened(self, rows: Tensor, found: Found, radius: Tensor, forecast: Tensor) -> None:
-        """A miss may still be a shorter way to the boundary than the example held."""
-        ray = scaled(found.best, (forecast / radius).nan_to_num(posinf=1.0))
-        claimed = found.distance.minimum(forecast)
-        self.results.offer(rows, ray, claimed, self.constraints, passes=LENGTHENINGS, nudge=NUDGE)
+        """A miss may be a shorter way to the boundary than the example held, and far shorter than forecast.
+
+        On a robust network, the margin falls off a cliff just past the radius of its training.
+        """
+        held = self.results.distance
+        least = torch.full_like(held, torch.inf).scatter_reduce(0, rows, forecast, "amin")
+        nearest = forecast.isfinite() & (forecast == least[rows])
+        length = forecast.minimum(JUST_SHORTER * held[rows]).where(nearest, torch.inf)
+        ray = scaled(found.best, (length / radius).where(nearest, 1.0))
+        line_search = {"passes": LENGTHENINGS, "nudge": NUDGE, "tolerance": TOLERANCE}
+        self.results.offer(rows, ray, found.distance.minimum(length), self.constraints, **line_search)
 
     def offer_as_found(self, rows: Tensor, found: Found, radius: Tensor, error: Tensor) -> None:
         """The model itself may be fooled where its copy, or its mean over a few draws, all but was."""
