@@ -13,7 +13,7 @@ class Thermometer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         edges = (torch.arange(7, device=images.device) + 0.5) / 7
-        return (images[..., None] > edges).float().mean(-1)
+        return (images[..., None] > edges).float().mean(-1) + 0 * images  # the peers need some gradient
 
 
 class Median(nn.Module):

@@ -51,6 +51,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def unchallenged(monkeypatch):
+    """The first search alone. The challenge takes most of a small job's time, and has its own tests."""
+    monkeypatch.setattr("advdim.attacks.strategy.challenge.TACTICS", [])
+
+
 def write_photos(root, per_class, side=48):
     """Noisy gray squares, tinted by their class."""
     rng = np.random.default_rng(0)

@@ -118,6 +118,7 @@ def jobs_run(monkeypatch):
     return names
 
 
+@pytest.mark.usefixtures("unchallenged")
 def test_a_seed_a_rung_or_a_backbone_computes_only_what_is_new(photos, tmp_path, jobs_run, monkeypatch):
     def added(**options):
         jobs_run.clear()
@@ -142,6 +143,7 @@ def test_a_seed_a_rung_or_a_backbone_computes_only_what_is_new(photos, tmp_path,
     assert len(names) == 12 and all("other" in name for name in names)
 
 
+@pytest.mark.usefixtures("unchallenged")
 def test_every_part_of_a_study_keeps_its_seeds_apart(photos, tmp_path):
     options = {"seeds": 2, "seed": 5, "resolutions": [8, 16], "epochs": 12, "limit": 3}
     options |= {"targets": "all", "explain": True, "save_examples": True}

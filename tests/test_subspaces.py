@@ -79,9 +79,8 @@ def test_distances_match_scipy_where_the_box_binds(family, targeted):
     assert 0 <= result.adversarial.min() <= result.adversarial.max() <= 1
 
 
-def test_the_search_alone_reaches_the_optimum_where_the_box_bends_the_way(monkeypatch):
+def test_the_search_alone_reaches_the_optimum_where_the_box_bends_the_way(unchallenged):
     """In a large job, most images get no second search."""
-    monkeypatch.setattr("advdim.attacks.strategy.challenge.TACTICS", [])
     torch.manual_seed(7)
     model, space = linear(SHAPE, 3, spread=4), FAMILIES["bilinear"](SHAPE, 27)
     images = (torch.rand(6, *SHAPE) * 1.1 - 0.05).clamp(0, 1)[4:]

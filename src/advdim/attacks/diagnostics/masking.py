@@ -1,6 +1,6 @@
 """Whether the gradient tells how the scores change over the length of an attack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,11 +13,12 @@ from advdim.models.contract import Logits
 
 LONGEST_RMS, HALVINGS = 0.1, 10  # of the path, and of the shorter ones that are tried
 PIECES = 16
-# The share of a path's change that one gradient for each piece leaves unexplained. Trained networks leave
-# 0.01 and at worst 0.2, jumps 0.15 to 1, and ripples more. Steps that were given a slope on purpose, as in
-# JPEG, leave up to 1.3.
+# The share of a path's change that one gradient for each piece leaves unexplained. Jumps leave 0.15 to 1, and
+# ripples more. Steps that were given a slope on purpose, as in JPEG, leave up to 1.3.
 SUSPECT, RIPPLES, RIPPLES_ON_STEPS = 0.1, 0.5, 3.0
-CLOSER = 8  # gradients for each piece of a suspect path. They explain its kinks, but no jump
+# A trained network leaves 0.01, but now and then 0.6, where its path runs into a rough stretch. So a suspect
+# path is looked at this much closer. That explains such a stretch, but no jump, and ripples are everywhere.
+CLOSER = 8
 
 
 def masked(model: Logits, slopes: Logits, engine: Engine, photo: Tensor, *, stepped: bool) -> bool:
@@ -26,7 +27,10 @@ def masked(model: Logits, slopes: Logits, engine: Engine, photo: Tensor, *, step
     share = path.unexplained(1)
     if stepped:
         return share > RIPPLES_ON_STEPS
-    return share > RIPPLES or (share > SUSPECT and path.unexplained(CLOSER) > SUSPECT)
+    start = replace(path, way=path.way / CLOSER, wanted=path.wanted / CLOSER)
+    if share > RIPPLES and start.unexplained(1) > RIPPLES:
+        return True
+    return share > SUSPECT and path.unexplained(CLOSER) > SUSPECT
 
 
 @dataclass
