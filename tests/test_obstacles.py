@@ -150,12 +150,13 @@ def test_ripples_cannot_pass_a_gate(ripple, tmp_path):
     assert run.samples["loose"].all() and unmet(run) == ["gradient"] and "(loose)" in run.summary["answer"]
 
 
-def test_a_rough_stretch_far_from_the_photo_is_no_masked_gradient():
+@pytest.mark.parametrize("frequency", [785, 3900])
+def test_a_rough_stretch_far_from_the_photo_is_no_masked_gradient(frequency):
     """Networks for ImageNet have them."""
 
     def model(x):
         shift = x.mean((1, 2, 3)) - 0.5
-        margin = 10 + shift + 30 * (-shift - 0.03).relu() * torch.sin(785 * shift)
+        margin = 10 + shift + 30 * (-shift - 0.03).relu() * torch.sin(frequency * shift)
         return torch.stack([margin, 0 * margin], 1)
 
     result = advdim.attack(model, torch.full((1, *SHAPE), 0.5), effort="quick")

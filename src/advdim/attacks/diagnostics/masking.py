@@ -19,6 +19,7 @@ SUSPECT, RIPPLES, RIPPLES_ON_STEPS = 0.1, 0.5, 3.0
 # A trained network leaves 0.01, but now and then 0.6, where its path runs into a rough stretch. So a suspect
 # path is looked at this much closer. That explains such a stretch, but no jump, and ripples are everywhere.
 CLOSER = 8
+CLOSEST = 32  # a network that has learned only smooth images still leaves 0.1 at the first, and 0.02 here
 
 
 def masked(model: Logits, slopes: Logits, engine: Engine, photo: Tensor, *, stepped: bool) -> bool:
@@ -30,7 +31,7 @@ def masked(model: Logits, slopes: Logits, engine: Engine, photo: Tensor, *, step
     start = replace(path, way=path.way / CLOSER, wanted=path.wanted / CLOSER)
     if share > RIPPLES and start.unexplained(1) > RIPPLES:
         return True
-    return share > SUSPECT and path.unexplained(CLOSER) > SUSPECT
+    return share > SUSPECT and all(path.unexplained(samples) > SUSPECT for samples in (CLOSER, CLOSEST))
 
 
 @dataclass
