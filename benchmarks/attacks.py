@@ -1,15 +1,18 @@
 """advdim beside other attacks, in one process and on the same images, on whatever device is there.
 
-    python benchmarks/attacks.py DATA NETWORKS... [--count N] [--only TEXT] [--out runs/benchmark]
+    python benchmarks/attacks.py DATA NETWORKS... [--effort quick] [--count N...] [--only TEXT]
 
 docs/performance.md describes DATA and NETWORKS. A failure is an infinite distance. The reference is the peer
 with the fewest failures and then the smallest geometric-mean distance. Ratios leave out the images on which
 it failed, which favors it. A peer takes the same time for every image, so it attacks only the first
 --peer-count, after a warm-up, and its time is scaled. advdim attacks them all, with no warm-up.
+Quick effort stands beside peers of 100 steps, and the other efforts beside peers of 1,000.
 """
 
 import argparse
 import re
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +29,7 @@ IMAGENET, TRASHNET, ROBUST = "imagenet-sample", "trashnet", "robust-resnet18"
 MOBILENET, RESNET18 = "timm:mobilenetv3_small_100.lamb_in1k", "timm:resnet18.a1_in1k"
 SEED = 23  # the search was tuned with others
 CPU_PEERS, GPU_VALUES = 100, 5 * 10**7  # a peer's images; on a GPU, their values
+PEER_STEPS = {"quick": 100, "default": 1000, "thorough": 1000}
 
 
 class Case(NamedTuple):
@@ -43,6 +47,7 @@ SUITE = {
     "MobileNet, adversarial, targeted": Case("mobilenet-adversarial-128", TRASHNET, 128, True),
     "MobileNet, ImageNet": Case(MOBILENET, IMAGENET, 400),
     "MobileNet, ImageNet, small": Case(MOBILENET, IMAGENET, 96),
+    "MobileNet, ImageNet, medium": Case(MOBILENET, IMAGENET, 224),
     "ResNet-18, ImageNet, small": Case(RESNET18, IMAGENET, 64),
     "EfficientNet, ImageNet": Case("timm:tf_efficientnetv2_s.in21k_ft_in1k", IMAGENET, 96),
     "ResNet-50, ImageNet, targeted": Case("timm:resnet50.a1_in1k", IMAGENET, 64, True),
@@ -86,30 +91,33 @@ def rivals_of(case: Case, classes: int, steps: int, everyone: bool) -> dict[str,
     return peers.in_norm(steps, case.norm)
 
 
-def run(case: Case, options: argparse.Namespace) -> pd.DataFrame:
+def run(case: Case, options: argparse.Namespace) -> Iterator[pd.DataFrame]:
+    """A table for each count."""
     files = {path.stem: path for folder in options.networks[::-1] for path in folder.glob("*.safetensors")}
-    # A timm network's weights may lie among the NETWORKS too, for a machine with no way to the hub.
-    weights = files.get(case.model.removeprefix("timm:")) if case.model.startswith("timm:") else None
-    weights = options.data / ROBUST / "model.safetensors" if ROBUST in case.images else weights
+    weights = options.data / ROBUST / "model.safetensors" if ROBUST in case.images else None
     about = {"targeted": case.targeted, "weights": weights, "seed": options.seed}
-    work = Workload.load(
-        files.get(case.model, case.model), options.data / case.images, case.px, options.count, **about
+    whole = Workload.load(
+        files.get(case.model, case.model), options.data / case.images, case.px, max(options.count), **about
     )
-    some = work.first(
-        options.peer_count or (CPU_PEERS if work.images.is_cpu else GPU_VALUES // work.images[0].numel())
-    )
-    for peer in rivals_of(case, work.classes, 2, False).values():
-        some.theirs(peer, case.norm)
-    results = {"advdim": work.ours(norm=case.norm, quantize=case.quantize)}
-    steps, findings = float(work.result.steps.float().mean()), work.result.findings
-    for effort in options.efforts:
-        results[f"advdim {effort}"] = work.ours(norm=case.norm, quantize=case.quantize, effort=effort)
-    rivals = rivals_of(case, work.classes, options.peer_steps, options.all_peers)
-    for name, peer in rivals.items():
-        distance, seconds = some.theirs(peer, case.norm)
-        results[name] = distance, seconds * len(work.images) / len(some.images)
-    print(f"{case.px} px, {steps:.0f} steps an image, {findings}; peers in batches of {some.batch}")
-    return pd.DataFrame(compared(results, list(rivals))).assign(steps=steps)
+    most = options.peer_count or (CPU_PEERS if whole.images.is_cpu else GPU_VALUES // whole.images[0].numel())
+
+    @cache
+    def theirs(count: int) -> dict[str, tuple[Tensor, float]]:
+        """Each peer's distances, and its seconds for one image."""
+        some = whole.first(count)
+        for peer in rivals_of(case, whole.classes, 2, False).values():
+            some.theirs(peer, case.norm)
+        rivals = rivals_of(case, whole.classes, PEER_STEPS[options.effort], options.all_peers)
+        found = {name: some.theirs(peer, case.norm) for name, peer in rivals.items()}
+        return {name: (distance, seconds / count) for name, (distance, seconds) in found.items()}
+
+    for count in options.count:
+        work, rivals = whole.first(count), theirs(min(count, most))
+        results = {"advdim": work.ours(norm=case.norm, quantize=case.quantize, effort=options.effort)}
+        results |= {name: (distance, count * seconds) for name, (distance, seconds) in rivals.items()}
+        table = pd.DataFrame(compared(results, list(rivals)))
+        passes = table["attack"].map({"advdim": float(work.result.steps.float().mean())})
+        yield table.assign(passes=passes.fillna(PEER_STEPS[options.effort]), attacks=count, px=case.px)
 
 
 def main() -> None:
@@ -119,13 +127,10 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("networks", type=Path, nargs="*")
-    parser.add_argument("--count", type=int, default=200 if on_cpu else 2000)
+    parser.add_argument("--effort", default="default", choices=PEER_STEPS)
+    parser.add_argument("--count", type=int, nargs="+", default=[200 if on_cpu else 2000])
     parser.add_argument("--peer-count", type=int, help="by default 100, and on a GPU enough to fill it")
-    parser.add_argument("--peer-steps", type=int, default=1000)
     parser.add_argument("--only", default="", help="the workloads whose title matches this pattern")
-    parser.add_argument(
-        "--efforts", nargs="*", default=[], choices=["quick", "thorough"], help="besides the default"
-    )
     parser.add_argument("--all-peers", action="store_true", help="ALMA, Foolbox, ART and torchattacks too")
     parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
@@ -134,17 +139,16 @@ def main() -> None:
     print(devices.describe(devices.resolve(None)))
 
     tables = []
-    for title, case in SUITE.items():
-        if re.search(options.only, title):
-            print(f"\n{title}, {options.count} attacks", end=", ", flush=True)
-            table = run(case, options)
-            print(
-                table.drop(columns="steps").to_string(index=False, float_format="{:.3f}".format), flush=True
-            )
-            tables.append(table.assign(workload=title, px=case.px, attacks=options.count))
-            pd.concat(tables).to_csv(options.out / f"attacks-{options.count}.csv", index=False)
-    own = pd.concat(tables).query("attack == 'advdim'")
-    print(f"\nGeometric mean of the speed-ups: {own['speedup'].prod() ** (1 / len(own)):.2f}")
+    for title in filter(re.compile(options.only).search, SUITE):
+        for table in run(SUITE[title], options):
+            print(f"\n{title}\n{table.to_string(index=False, float_format='{:.3f}'.format)}", flush=True)
+            tables.append(table.assign(workload=title))
+            pd.concat(tables).to_csv(options.out / f"attacks-{options.effort}.csv", index=False)
+    for count, own in pd.concat(tables).query("attack == 'advdim'").groupby("attacks"):
+        speedup, distance = (
+            geometric_mean(torch.tensor(own[name].tolist())) for name in ("speedup", "distance")
+        )
+        print(f"Geometric means on {count} attacks: speed-up {speedup:.2f}, distance {distance:.3f}")
 
 
 if __name__ == "__main__":

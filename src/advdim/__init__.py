@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from advdim.smoothing.api import certify as certify
     from advdim.workflows.harden.api import harden as harden
 
+__version__ = "0.1.0"  # here and not in the metadata, which a checkout has none of
+
 # Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
 _MODULES = {"bounds": "bounds", "subspaces": "attacks.constraints.subspaces"}
 _NAMES = {
@@ -56,8 +58,6 @@ def __getattr__(name: str) -> Any:
         return import_module(f"advdim.{_MODULES[name]}")
     if name in _NAMES:
         return getattr(import_module(f"advdim.{_NAMES[name]}"), name)
-    if name == "__version__":
-        return import_module("importlib.metadata").version("advdim")
     raise AttributeError(f"module 'advdim' has no attribute {name!r}")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from advdim import __version__
 from advdim.cli import (
     bounds,
     dataset,
@@ -48,9 +49,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(version("advdim"))
+        print(__version__)
         raise typer.Exit
 
 

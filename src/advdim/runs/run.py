@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from advdim import storage
+from advdim import __version__, storage
 from advdim.errors import InputError, first_line
 from advdim.runs.upgrade import upgraded
 
@@ -115,9 +115,9 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
 
 
 def write_run(folder: Path, kind: str, summary: dict[str, Any], tables: dict[str, pd.DataFrame]) -> Run:
-    packages = ("advdim", "torch", "torchvision", "timm", "numpy", "pillow")
-    versions = {name: version(name) for name in packages} | {"python": platform.python_version()}
-    versions["attack"] = str(REVISIONS["attack"])
+    packages = ("torch", "torchvision", "timm", "numpy", "pillow")
+    versions = {"advdim": __version__} | {name: version(name) for name in packages}
+    versions |= {"python": platform.python_version(), "attack": str(REVISIONS["attack"])}
     summary, tables = upgraded(summary, {name: rows for name, rows in tables.items() if len(rows)})
     for name, rows in tables.items():
         write_rows(folder / f"{name}.parquet", rows)
