@@ -11,7 +11,7 @@ from truth import assert_near, linear, optimum
 
 import advdim
 from advdim import subspaces
-from advdim.attacks import chunks
+from advdim.attacks import runner
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.strategy import challenge, tactics
 from advdim.jobs import attacking
@@ -80,7 +80,7 @@ def test_one_image_is_searched_from_every_start():
 
 def test_later_chunks_get_what_gained_on_the_first(monkeypatch):
     monkeypatch.setattr(challenge, "FAR_OUT", torch.inf)
-    monkeypatch.setattr(chunks, "chunk_size", lambda dimension, device: 10)
+    monkeypatch.setattr(runner, "chunk_size", lambda dimension, device: 10)
     images, way = shortcut(30)
     result = advdim.attack(Shortcut(), images, eps=100)  # no image is near a budget
     assert result.findings["audit"] == 30 and (result.distance < 1.2 * way).all()

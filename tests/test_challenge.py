@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import advdim
-from advdim.attacks import chunks
+from advdim.attacks import runner
 from advdim.attacks.strategy import challenge, efforts, tactics
 from advdim.jobs import attacking
 from advdim.models.jpeg import JPEG
@@ -54,7 +54,7 @@ def no_samples(monkeypatch):
 @pytest.mark.parametrize("rate", [0.5, 0.9])
 def test_the_images_that_decide_a_quantile_are_attacked_again(rate, in_chunks, no_samples, monkeypatch):
     if in_chunks:
-        monkeypatch.setattr(chunks, "chunk_size", lambda dimension, device: 12)
+        monkeypatch.setattr(runner, "chunk_size", lambda dimension, device: 12)
     decider = round(40 * rate) - 1
     images, least = trapdoors(40, [decider])
     result = advdim.attack(Trapdoors(), images, eps=100)

@@ -1,8 +1,5 @@
 """What only a GPU can show. Each result is verified on the CPU."""
 
-import copy
-import gc
-
 import pytest
 import torch
 from digits import ratio
@@ -10,8 +7,10 @@ from test_engine import BUDGETS, QUERYING, RULES, SHAPE, named
 from truth import convnet, on_grid
 
 import advdim
-from advdim.attacks import chunks
-from advdim.attacks.engine import copies, stepping
+from advdim import devices
+from advdim.attacks import runner
+from advdim.attacks.engine import copies
+from advdim.attacks.engine.graphs import Graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
 
@@ -19,9 +18,15 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a G
 @pytest.fixture
 def graphs(monkeypatch):
     """Those recorded. Even the tests' small networks are searched in float16."""
-    made, record = [], stepping.record
+    made, record = [], Graphs.record
+
+    def recording(*what):
+        made.append(graph := record(*what))
+        assert graph
+        return graph
+
     monkeypatch.setattr(copies, "HALVE_FROM", 0)
-    monkeypatch.setattr(stepping, "record", lambda *what: (record(*what), made.append(what[2]))[0])
+    monkeypatch.setattr(Graphs, "record", recording)
     return made
 
 
@@ -67,20 +72,15 @@ def test_certificates_agree_with_the_cpu(graphs):
     assert (found.radius < found.distance).all()
 
 
-def test_graphs_live_as_long_as_the_model_stays_the_same(graphs):
+def test_a_job_gives_its_memory_back_and_the_next_one_repeats_it(graphs):
     model, images = convnet().cuda(), torch.rand(40, *SHAPE, device="cuda")
-    first, recorded = advdim.attack(model, images), len(graphs)
-    again = advdim.attack(model, images)
-    assert len(graphs) == recorded and abs(ratio(again.distance, first.distance) - 1) < 0.01
-    with torch.no_grad():
-        model[0].weight.neg_()
-    changed = advdim.attack(model, images)
-    assert len(graphs) > recorded
-    assert abs(ratio(changed.distance, advdim.attack(copy.deepcopy(model), images).distance) - 1) < 0.01
-    advdim.attack(model, images)
-    del model
-    gc.collect()
-    assert not copies._kept
+    with devices.repeatable():
+        first = advdim.attack(model, images).distance
+        held = torch.cuda.memory_allocated()
+        for norm in ("linf", "l1", "l0"):
+            advdim.attack(model, images, norm=norm, effort="quick")
+        assert torch.cuda.memory_allocated() == held
+        assert advdim.attack(model, images).distance.equal(first)
 
 
 def test_a_model_that_waits_for_the_host_runs_without_a_graph(graphs):
@@ -89,19 +89,18 @@ def test_a_model_that_waits_for_the_host_runs_without_a_graph(graphs):
     assert result.success.all() and not graphs and torch.cuda.get_sync_debug_mode() == 0
 
 
-def test_chunks_come_from_the_host_while_others_are_searched(graphs, monkeypatch):
-    monkeypatch.setattr(chunks, "chunk_size", lambda dimension, device: 16)
+def test_chunks_come_from_the_host(graphs, monkeypatch):
+    monkeypatch.setattr(runner, "chunk_size", lambda dimension, device: 16)
     model, images = convnet(), torch.rand(50, *SHAPE)
     result = advdim.attack(model, images, device="cuda")
     assert result.success.all() and holds(model, result)
     torch.testing.assert_close(result.distance, (result.adversarial - images).flatten(1).norm(dim=1))
 
 
-def test_a_compiled_copy_is_recorded(graphs, monkeypatch):
+def test_a_compiled_copy_is_recorded(graphs, monkeypatch, caplog):
     monkeypatch.setattr(copies, "COMPILE_FROM", 0)
-    monkeypatch.setattr(
-        copies, "_compiled", lambda *what, real=copies._compiled: real(*what) or pytest.fail()
-    )
     model = convnet()
-    result = advdim.attack(model, torch.rand(40, *SHAPE), device="cuda")
+    with caplog.at_level("INFO", "advdim"):
+        result = advdim.attack(model, torch.rand(40, *SHAPE), device="cuda")
+    assert "skipped" not in caplog.text
     assert graphs and result.success.all() and holds(model, result)

@@ -10,6 +10,7 @@ from advdim import memory
 from advdim.errors import InputError, first_line
 
 REDUCED = ("tf32", "bf16")
+NO_MEMORY = ("out of memory", "allocate memory", "alloc_failed")  # as CUDA, the host and cuBLAS say it
 
 
 def resolve(name: str | torch.device | None) -> torch.device:
@@ -30,17 +31,17 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.available()
-
-
-def total_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory
+    """Bytes. What PyTorch holds in its own cache counts as free."""
+    if device.type != "cuda":
+        return memory.available()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     named = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return named or "out of memory" in text or "allocate memory" in text
+    return named or any(words in text for words in NO_MEMORY)
 
 
 @contextmanager

@@ -12,10 +12,10 @@ from advdim.analysis import chance
 from advdim.analysis.loose import is_loose, loose_column
 from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.analysis.seeds import share_band as share_band
+from advdim.bounds.quantile import RATE as RATE
 from advdim.bounds.quantile import quantile as quantile
 
 NETWORK = ["model", "regime", "resolution"]
-RATE = 0.9
 
 
 def untargeted(rows: pd.DataFrame) -> pd.DataFrame:

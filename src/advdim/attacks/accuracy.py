@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.api import check_callable
-from advdim.attacks.chunks import run_attack
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE
 from advdim.attacks.inputs import Budget, as_float, checked_budgets, model_inputs
@@ -18,6 +17,7 @@ from advdim.attacks.rowwise import NORMS
 from advdim.attacks.strategy.efforts import EFFORTS
 from advdim.attacks.strategy.figures import Figures
 from advdim.attacks.strategy.stages import Scope
+from advdim.attacks.tensors import run_attack
 from advdim.bounds.budget import Share, robust_share, within
 from advdim.errors import choose
 from advdim.models.contract import Model

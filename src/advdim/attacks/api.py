@@ -9,7 +9,6 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.pgd import PGD
 from advdim.attacks.algorithms.registry import Method, resolve_method
-from advdim.attacks.chunks import run_attack
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.inputs import Budget, checked_budgets, model_inputs
@@ -18,6 +17,7 @@ from advdim.attacks.rowwise import NORMS
 from advdim.attacks.strategy.efforts import EFFORTS
 from advdim.attacks.strategy.figures import Figures
 from advdim.attacks.strategy.stages import Scope
+from advdim.attacks.tensors import run_attack
 from advdim.bounds.budget import CUSTOMARY
 from advdim.bounds.quantile import quantile
 from advdim.data.gathering import refuse_shuffled

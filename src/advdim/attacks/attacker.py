@@ -14,11 +14,13 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.diagnosis import diagnose
 from advdim.attacks.diagnostics.repairs import Gradient
 from advdim.attacks.engine.copies import Copies, copies_of
-from advdim.attacks.engine.queue import Engine, batch_sizes, slots_for
+from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.results import Results
+from advdim.attacks.engine.sizes import batch_sizes, slots_for
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.engine.verification import AFFINE_MARGIN, DEEP_MARGIN, Verifier
 from advdim.attacks.goal import Goal, MultiLabelProblem, Problem, linearize
+from advdim.attacks.inputs import as_float
 from advdim.attacks.rowwise import size
 from advdim.attacks.strategy.spot_check import outdone
 from advdim.attacks.strategy.stages import Scope, auto, to_8_bits
@@ -75,6 +77,16 @@ class Attacker:
         with self.holding(0):
             return copies_of(self.model, self.diagnosis, self.engine, self.attacks)
 
+    def speedups(self) -> dict[str, str | bool]:
+        """Those that the searches so far have used."""
+        counts = self.engine.counts
+        halved = next((name for name in ("float16", "bfloat16") if counts[name]), "float32")
+        return {
+            "search_precision": halved,
+            "cuda_graphs": counts["replayed"] > 0,
+            "compiled": counts["compiled"] > 0,
+        }
+
     def logits(self, images: Tensor) -> Tensor:
         draws = CLEAN_DRAWS if self.diagnosis.random else 1
 
@@ -83,6 +95,15 @@ class Attacker:
 
         with self.holding(0):
             return self.engine.map(mean, images)
+
+    def clean_logits(self, images: Tensor, *, box: bool = True) -> Tensor:
+        """Of any number of images as the caller holds them, and on their device."""
+
+        def in_batches() -> Tensor:
+            batches = (as_float(part, self.device, box=box) for part in images.split(self.engine.slots))
+            return torch.cat([self.logits(batch).to(images.device) for batch in batches])
+
+        return self.engine.retrying(in_batches)
 
     def margin_gradients(self, images: Tensor, label: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The margin of `label` (by default the prediction), (N,), and its gradient, like `images`."""
@@ -128,7 +149,7 @@ class Attacker:
         if attack and label.ndim > 1 and not attack.takes_multi_hot:
             raise InputError("An attack of your own takes class indices, not multi-hot labels.")
         constraints = self._fitted(constraints, images, None if attack else scope)
-        with self.holding(seed):
+        with self.holding(seed), self.engine.graphs.kept():
             x = constraints.point(images, images.new_zeros(())) if constraints.quantize else images
             rounded = (
                 size(x - images, "linf") > OFF_GRID if constraints.quantize else torch.zeros_like(targeted)

@@ -9,6 +9,8 @@ from scipy.special import bdtr
 
 from advdim.errors import InputError
 
+RATE = 0.9  # of the images, that MSE90 fools
+RATES = (0.5, RATE)  # those that are reported: the median and MSE90
 LOOSE = " (loose)"  # follows a figure that a stronger attack would lower
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from advdim.attacks.algorithms.pgd import PGD
 from advdim.attacks.algorithms.registry import NAMED, Method, resolve_method
 from advdim.attacks.api import STEP_GRID, best_step
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.chunks import chunk_size
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.sizes import largest_chunk
 from advdim.attacks.findings import Audit, merged
 from advdim.attacks.strategy.figures import Quantile
 from advdim.data.collection import Photo
@@ -39,6 +39,8 @@ CPU_SHARD, GPU_SHARD = 64, 8192  # attacks: up to a minute's work, which is what
 CHALLENGED_SHARE = 0.3  # of the shards' cost, that the challenge of their quantiles adds
 ROWS = "rows.parquet"
 TUNING_IMAGES = 48
+AUTO_PASSES, PGD_PASSES = 30, 150  # for an image, as gradients; a query costs half of one
+TARGET_FACTOR, JPEG_FACTOR = 2.5, 4  # on those passes
 
 
 def recipe_of(settings: Attacking, outside: Method | None = None, budgets: Sequence[float] = ()) -> AttackSet:
@@ -104,147 +106,169 @@ def attack_jobs(
     oracle: Callable[..., Any] | None = None,
 ) -> list[Job]:
     """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
-    per_image = recipe.untargeted + len(recipe.targets)
-    queue = chunk_size(3 * math.prod(subject.size or (subject.resolution,) * 2), subject.device)
-    most = min(queue, CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD)
-    size, whole = max(1, most // per_image), len(photos) * per_image <= most
-    needs = (*subject.needs, *filter(None, [tuning]))
     recipe = replace(recipe, customary=False) if constraints else recipe
+    attack = _Attack(
+        bench, work, subject, photos, recipe, purpose, variant, constraints, tuning, save, oracle
+    )
+    if not photos:
+        return []
+    first, auto = attack.shard(0, None), recipe.method == "auto"
+    later = range(attack.size, len(photos), attack.size)
+    shards = [first, *(attack.shard(start, first if auto else None) for start in later)]
+    return [*shards, attack.challenge(shards)] if auto and later else shards
 
-    def actual_recipe() -> AttackSet:
-        actual = replace(recipe, constraints=constraints()) if constraints else recipe
-        if not tuning:
-            return actual
-        tuned = PGD(step=tuning.notes["step"])
-        return replace(actual, pgd=tuned) if recipe.pgd else replace(actual, method=tuned)
 
-    def example(folder: Path, file: str, target: int | None) -> Path:
-        return folder / "examples" / example_name(file, subject, target)
+@dataclass(frozen=True)
+class _Attack:
+    bench: Workbench
+    work: Path
+    subject: Subject
+    photos: Sequence[Photo]
+    recipe: AttackSet
+    purpose: str
+    variant: object
+    constraints: Callable[[], Constraints] | None
+    tuning: Job | None
+    save: bool
+    oracle: Callable[..., Any] | None
+
+    @property
+    def per_photo(self) -> int:
+        return self.recipe.untargeted + len(self.recipe.targets)
+
+    @property
+    def at_once(self) -> int:
+        """Attacks in a shard."""
+        subject = self.subject
+        values = 3 * math.prod(subject.size or (subject.resolution,) * 2)
+        most = CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD
+        return min(most, largest_chunk(values, subject.device))
+
+    @property
+    def size(self) -> int:
+        """Photos in a shard."""
+        return max(1, self.at_once // self.per_photo)
+
+    @property
+    def whole(self) -> bool:
+        return len(self.photos) <= self.size
+
+    def shard(self, start: int, first: Job | None) -> Job:
+        """The `first` shard is a random sample like any other. The others learn from it what gains."""
+        subject, shard = self.subject, self.photos[start : start + self.size]
+        identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
+        place = (start == 0, self.whole, first and first.key)
+        how = (repr(self.recipe), self.variant, self.save, self.tuning and self.tuning.key)
+        return Job(
+            f"{self.purpose}: {subject.title}, images {start + 1}-{start + len(shard)}",
+            job_folder(self.work, "attack", subject.key, subject.title, identity, place, *how),
+            partial(self.run_shard, start, first),
+            (*subject.needs, *filter(None, [self.tuning, first])),
+            len(shard) * _passes(self.recipe, subject.regime),
+            (subject.model, subject.resolution),
+        )
+
+    def challenge(self, shards: list[Job]) -> Job:
+        """Its rows stand for those of all `shards`."""
+        return Job(
+            f"{self.purpose}: {self.subject.title}, the images that decide its quantiles",
+            job_folder(self.work, "attack", [shard.key for shard in shards]),
+            partial(self.run_challenge, shards),
+            tuple(shards),
+            CHALLENGED_SHARE * sum(shard.cost for shard in shards),
+            (self.subject.model, self.subject.resolution),
+        )
+
+    def run_shard(self, start: int, first: Job | None, folder: Path) -> dict[str, Any]:
+        subject, end = self.subject, start + self.size
+        shard = self.photos[start:end]
+        pixels, skipped = self.bench.read(subject, shard, self.photos[end : end + self.size])
+        if not (kept := [photo for photo in shard if photo.name not in skipped]):
+            return {"skipped": skipped}
+        batch = self.attack(
+            folder,
+            kept,
+            pixels,
+            self.actual_recipe(),
+            quantiles=None if self.whole else (),
+            audit=first.notes.get("audit") if first else None,
+            keep_examples=GALLERY if start == 0 else 0,
+        )
+        names = np.array([photo.name for photo in kept])
+        about = {
+            "model": subject.model,
+            "regime": subject.regime,
+            "resolution": subject.resolution,
+            "dimension": pixels[0].size,
+        } | ({} if subject.seed is None else {"seed": subject.seed})
+        if len(rows := batch.rows):
+            files = pd.DataFrame({"file": names[rows["image"].to_numpy(int)], **about})
+            write_rows(folder / ROWS, pd.concat([files, rows.drop(columns="image")], axis=1))
+        if batch.examples:
+            gallery = _gallery(self.attacker(), pixels, names, batch.examples)
+            write_rows(folder / "gallery.parquet", gallery.assign(**about))
+        return batch.notes | self.attacker().speedups() | {"skipped": skipped}
+
+    def run_challenge(self, shards: list[Job], folder: Path) -> dict[str, Any]:
+        by_name = {photo.name: photo for photo in self.photos}
+
+        def again(
+            files: Sequence[str], pairs: Tensor, quantiles: tuple[Quantile, ...], audit: Audit | None
+        ) -> Batch:
+            some, how = [by_name[file] for file in files], replace(self.actual_recipe(), pgd=None)
+            pixels, skipped = self.subject.read(some)
+            if skipped:
+                raise InputError(f"{next(iter(skipped))} could be read at first, and now cannot.")
+            return self.attack(folder, some, pixels, how, pairs=pairs, quantiles=quantiles, audit=audit)
+
+        paths = [shard.folder / ROWS for shard in shards]
+        if not (tables := [pd.read_parquet(path) for path in paths if path.exists()]):
+            return {"skipped": {}}
+        rows, audit = pd.concat(tables, ignore_index=True), shards[0].notes.get("audit")
+        at_once = largest_chunk(int(rows["dimension"].iloc[0]), self.subject.device)
+        rows, notes = challenge_rows(rows, audit, at_once, again, partial(self.example, folder))
+        write_rows(folder / ROWS, rows)
+        return notes | {"skipped": {}, "replaces_rows": True}
 
     def attack(
-        folder: Path, some: Sequence[Photo], pixels: np.ndarray, how: AttackSet, **options: Any
+        self, folder: Path, some: Sequence[Photo], pixels: np.ndarray, how: AttackSet, **options: Any
     ) -> Batch:
+        def save_as(image: int, target: int | None) -> Path:
+            return self.example(folder, some[image].name, target)
+
         return attack_batch(
-            bench.attacker(subject, len(photos) * per_image),
+            self.attacker(),
             pixels,
-            subject.labels(some),
+            self.subject.labels(some),
             how,
             names=[photo.name for photo in some],
-            save_as=(lambda image, target: example(folder, some[image].name, target)) if save else None,
-            oracle=oracle,
+            save_as=save_as if self.save else None,
+            oracle=self.oracle,
             **options,
         )
 
-    def last_job(shards: list[Job]) -> Job:
-        """Its rows stand for those of all `shards`."""
-        by_name = {photo.name: photo for photo in photos}
+    def attacker(self) -> Attacker:
+        return self.bench.attacker(self.subject, len(self.photos) * self.per_photo)
 
-        def run(folder: Path) -> dict[str, Any]:
-            def again(
-                files: Sequence[str], pairs: Tensor, quantiles: tuple[Quantile, ...], audit: Audit | None
-            ) -> Batch:
-                some, how = [by_name[file] for file in files], replace(actual_recipe(), pgd=None)
-                pixels, skipped = subject.read(some)
-                if skipped:
-                    raise InputError(f"{next(iter(skipped))} could be read at first, and now cannot.")
-                return attack(folder, some, pixels, how, pairs=pairs, quantiles=quantiles, audit=audit)
+    def actual_recipe(self) -> AttackSet:
+        """With what is known only once the jobs before it have run."""
+        actual = replace(self.recipe, constraints=self.constraints()) if self.constraints else self.recipe
+        if not self.tuning:
+            return actual
+        tuned = PGD(step=self.tuning.notes["step"])
+        return replace(actual, pgd=tuned) if actual.pgd else replace(actual, method=tuned)
 
-            paths = [shard.folder / ROWS for shard in shards]
-            if not (tables := [pd.read_parquet(path) for path in paths if path.exists()]):
-                return {"skipped": {}}
-            rows = pd.concat(tables, ignore_index=True)
-            at_once = chunk_size(int(rows["dimension"].iloc[0]), subject.device)
-            rows, notes = challenge_rows(
-                rows, shards[0].notes.get("audit"), at_once, again, partial(example, folder)
-            )
-            write_rows(folder / ROWS, rows)
-            return notes | {"skipped": {}, "replaces_rows": True}
+    def example(self, folder: Path, file: str, target: int | None) -> Path:
+        return folder / "examples" / example_name(file, self.subject, target)
 
-        return Job(
-            f"{purpose}: {subject.title}, the images that decide its quantiles",
-            job_folder(work, "attack", [shard.key for shard in shards]),
-            run,
-            tuple(shards),
-            CHALLENGED_SHARE * sum(shard.cost for shard in shards),
-            (subject.model, subject.resolution),
-        )
 
-    def job(start: int, first: Job | None) -> Job:
-        """The `first` shard is a random sample like any other. The others learn from it what gains."""
-        shard = photos[start : start + size]
-
-        def run(folder: Path) -> dict[str, Any]:
-            pixels, skipped = bench.read(subject, shard, photos[start + size : start + 2 * size])
-            kept = [photo for photo in shard if photo.name not in skipped]
-            if not kept:
-                return {"skipped": skipped}
-            attacker = bench.attacker(subject, len(photos) * per_image)
-            outcome = attack(
-                folder,
-                kept,
-                pixels,
-                actual_recipe(),
-                quantiles=None if whole else (),
-                audit=first.notes.get("audit") if first else None,
-                keep_examples=GALLERY if start == 0 else 0,
-            )
-            names = np.array([photo.name for photo in kept])
-            about = {
-                "model": subject.model,
-                "regime": subject.regime,
-                "resolution": subject.resolution,
-                "dimension": pixels[0].size,
-            } | ({} if subject.seed is None else {"seed": subject.seed})
-            rows = outcome.rows
-            rows = pd.concat(
-                [
-                    pd.DataFrame({"file": names[rows["image"].to_numpy(int)], **about}),
-                    rows.drop(columns="image"),
-                ],
-                axis=1,
-            )
-            if len(rows):
-                write_rows(folder / ROWS, rows)
-            if outcome.examples:
-                write_rows(
-                    folder / "gallery.parquet",
-                    _gallery(attacker, pixels, names, outcome.examples).assign(**about),
-                )
-            copies = attacker.copies if recipe.method == "auto" and recipe.effort != "thorough" else None
-            precision = {"precision": copies.fast.precision} if copies else {}
-            return outcome.notes | precision | {"skipped": skipped}
-
-        identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
-        parts = (
-            subject.key,
-            subject.title,
-            identity,
-            (start == 0, whole, first and first.key),
-            repr(recipe),
-            variant,
-            save,
-            tuning and tuning.key,
-        )
-        steps = 150 if isinstance(recipe.method, PGD) else getattr(recipe.method, "queries", 60) / 2
-        steps = steps * (1 + recipe.eight_bit) * (4 if subject.regime == "jpeg" else 1) + 150 * bool(
-            recipe.pgd
-        )
-        cost = len(shard) * steps * (recipe.untargeted + 2.5 * len(recipe.targets))
-        name = f"{purpose}: {subject.title}, images {start + 1}-{start + len(shard)}"
-        return Job(
-            name,
-            job_folder(work, "attack", *parts),
-            run,
-            (*needs, *filter(None, [first])),
-            cost,
-            (subject.model, subject.resolution),
-        )
-
-    if not photos:
-        return []
-    shards, auto = [job(0, None)], recipe.method == "auto"
-    shards += [job(start, shards[0] if auto else None) for start in range(size, len(photos), size)]
-    return [*shards, last_job(shards)] if auto and not whole else shards
+def _passes(recipe: AttackSet, regime: str) -> float:
+    """A guess at one photo's, for estimates of time."""
+    method = recipe.method
+    passes = PGD_PASSES if isinstance(method, PGD) else getattr(method, "queries", 2 * AUTO_PASSES) / 2
+    passes *= (1 + recipe.eight_bit) * (JPEG_FACTOR if regime == "jpeg" else 1)
+    passes += PGD_PASSES if recipe.pgd else 0
+    return passes * (recipe.untargeted + TARGET_FACTOR * len(recipe.targets))
 
 
 def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
@@ -253,7 +277,7 @@ def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
     totals = {
         key: sum(note.get(key, 0) for note in notes) for key in ("spot_checked", "spot_queries", "seconds")
     }
-    precision = next((note["precision"] for note in notes if "precision" in note), "float32")
+    precisions = {note.get("search_precision", "float32") for note in notes} - {"float32"}
     about = {"model": subject.model, "regime": subject.regime, "resolution": subject.resolution}
     audit = reduce(merged, (note.get("audit") for note in notes), None)
     return (
@@ -261,7 +285,9 @@ def diagnostics(subject: Subject, jobs: Sequence[Job]) -> dict[str, Any]:
         | totals
         | {
             "findings": dict(findings),
-            "search_precision": precision,
+            "search_precision": min(precisions, default="float32"),
+            "cuda_graphs": any(note.get("cuda_graphs") for note in notes),
+            "compiled": any(note.get("compiled") for note in notes),
             "audits": [audit] if audit else [],
             "challenged": sorted({eps for note in notes for eps in note.get("challenged", ())}),
         }

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from advdim.attacks.chunks import chunk_size
+from advdim.attacks.engine.sizes import largest_chunk
 from advdim.attacks.inputs import as_float
 from advdim.data.collection import Photo
 from advdim.jobs.job import Job, job_folder
@@ -26,7 +26,7 @@ def certify_jobs(
 ) -> list[Job]:
     """In their rows, `radius` and `distance` are 0 where the smoothed model is wrong."""
     size = max(LEAST_SHARD, (CPU_DRAWS if subject.device.type == "cpu" else GPU_DRAWS) // smoothing.draws)
-    size = min(size, chunk_size(3 * subject.resolution**2, subject.device))
+    size = min(size, largest_chunk(3 * subject.resolution**2, subject.device))
 
     def job(start: int) -> Job:
         shard = photos[start : start + size]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.findings import Audit, merged
+from advdim.attacks.strategy.audit import Gains
 from advdim.attacks.strategy.figures import Quantile, contenders
 from advdim.jobs.rows import Batch, reported_quantiles
 
@@ -32,7 +33,7 @@ def challenge_rows(
     target, prediction = _integers(rows["target"].fillna(-1)), _integers(rows["prediction"])
     quantiles = reported_quantiles(target, _integers(rows["label"].fillna(rows["prediction"])), prediction)
     distance = torch.tensor(rows["distance"].to_numpy(), dtype=torch.float32)
-    for some in contenders(quantiles, distance, most):
+    for some in contenders(quantiles, distance, most, Gains(earlier).largest()):
         old = rows.iloc[some.numpy()]
         places, files = pd.factorize(old["file"])
         pairs = torch.stack([torch.tensor(places), target[some]], 1)

@@ -1,7 +1,6 @@
 """From a batch of images to rows of the one table."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,14 +14,15 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.chunks import chunk_size
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.results import Results
-from advdim.attacks.findings import Audit, merged
+from advdim.attacks.findings import Audit
 from advdim.attacks.inputs import as_float, check_logits
-from advdim.attacks.strategy.figures import RATES, Figures, Quantile
+from advdim.attacks.runner import Columns, Runner
+from advdim.attacks.strategy.figures import Figures, Quantile
 from advdim.attacks.strategy.stages import Scope
 from advdim.bounds.budget import CUSTOMARY
+from advdim.bounds.quantile import RATE, RATES
 from advdim.data.codec import through_jpeg
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
@@ -89,7 +89,7 @@ def reported_quantiles(target: Tensor, truth: Tensor, prediction: Tensor) -> tup
     ]
     pooled = (target >= 0) & (target != prediction)
     pools = [pooled, *(pooled & (target == one) for one in target[pooled].unique())]
-    quantiles += [Quantile.over(max(RATES), pool) for pool in pools]
+    quantiles += [Quantile.over(RATE, pool) for pool in pools]
     return tuple(quantile for quantile in quantiles if quantile.members.any())
 
 
@@ -112,84 +112,74 @@ def attack_batch(
     `pairs`, (attacks, 2), chooses some of them by image and target. Without `quantiles`, they are their whole
     job. `audit` is that of an earlier part of the job.
     """
-    device = attacker.device
-    images = as_float(torch.from_numpy(pixels).to(device), device)
-    logits = check_logits(attacker.logits(images), names or range(len(images)))
+    device, images = attacker.device, torch.from_numpy(pixels)
+    logits = check_logits(attacker.clean_logits(images), names or range(len(images)))
     prediction = logits.argmax(1)
-    truth = prediction if labels is None else torch.from_numpy(labels).to(device)
-    goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), device=device)
+    truth = prediction if labels is None else torch.from_numpy(labels)
     if pairs is None:
-        pairs = torch.cartesian_prod(torch.arange(len(images), device=device), goals)
+        goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), dtype=torch.long)
+        pairs = torch.cartesian_prod(torch.arange(len(images)), goals)
         pairs = pairs[pairs[:, 1] != truth[pairs[:, 0]]]
-    image, goal = pairs.to(device).T
+    image, target = pairs.T
+    about = {"image": image, "label": truth[image], "prediction": prediction[image], "target": target}
+    if quantiles is None:
+        quantiles = reported_quantiles(target, about["label"], about["prediction"])
+    figures = replace(recipe.figures(images[0].numel()), quantiles=quantiles)
+    examples: dict[int, np.ndarray] = {}
 
-    parts, examples = [], dict[int, np.ndarray]()
-    size = chunk_size(images[0].numel(), device)
-    tally, figures = _Tally(attacker, recipe), recipe.figures(images[0].numel())
-    for start in range(0, len(image), size):
-        rows, target = image[start : start + size], goal[start : start + size]
-        own = reported_quantiles(target, truth[rows], prediction[rows]) if quantiles is None else quantiles
-        scope = Scope(recipe.effort, replace(figures, quantiles=own), tally.audit or audit, spot_check=True)
-        columns, found, grid = _attack_chunk(
-            tally, scope, images[rows], logits[rows], truth[rows], target, oracle
-        )
+    def attack(rows: Tensor, known: Tensor, scope: Scope) -> tuple[Results, Columns]:
+        places = image[rows]
+        given = (values.to(device) for values in (logits[places], truth[places], target[rows]))
+        x = as_float(images[places], device)
+        columns, main, grid = _attack_chunk(attacker, recipe, scope, oracle, x, *given)
+        distance = columns["distance"].cpu()
+        better = distance <= known
         if save_as and grid:
-            saved = torch.stack([rows, target], 1).tolist()
-            _save(attacker, grid, [save_as(i, None if t < 0 else t) for i, t in saved])
-        shown = (target < 0) & (columns["distance"] > 0) & columns["distance"].isfinite()
-        for row in shown.nonzero()[: keep_examples - len(examples), 0].tolist():
-            examples[int(rows[row])] = found[row].cpu().numpy()
-        columns = {
-            "image": rows,
-            "label": truth[rows],
-            "prediction": prediction[rows],
-            "target": target,
-        } | columns
-        parts.append(pd.DataFrame({name: values.cpu().numpy() for name, values in columns.items()}))
+            paths = [save_as(place, None if goal < 0 else goal) for place, goal in pairs[rows].tolist()]
+            _save(attacker, grid, paths, better.to(device))
+        shown = better & (target[rows] < 0) & (distance > 0) & distance.isfinite()
+        for row in shown.nonzero()[:, 0].tolist():
+            if len(examples) < keep_examples or int(places[row]) in examples:
+                examples[int(places[row])] = main.examples[row].cpu().numpy()
+        return main, columns
 
-    table = (
-        pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["image", "label", "target"])
-    )
+    scope = Scope(recipe.effort, figures, audit, spot_check=True)
+    runner = Runner(attacker, attack, len(pairs), scope, images.device)
+    runner.run()
+    challenged = [*figures.budgets, *figures.customary] if recipe.method == "auto" else []
+    notes = {"findings": dict(runner.findings), "audit": runner.audit, "challenged": challenged}
+    table = _table(about | runner.columns, labelled=labels is not None).assign(loose=runner.loose)
+    return Batch(table, notes | runner.spot_check, examples)
+
+
+def _table(columns: Columns, *, labelled: bool) -> pd.DataFrame:
+    """A tensor marks a missing whole number as -1, and a table as missing."""
+    table = pd.DataFrame({name: values.numpy() for name, values in columns.items()})
     table = table.astype({name: float for name in table if name.startswith(("mse", "distance"))})
     for name, kind in {"target": "Int64", "fooled_as": "Int64", "survives_jpeg": "boolean"}.items():
         if name in table:
             table[name] = table[name].astype("Int64").mask(table[name] < 0).astype(kind)
-    table["label"] = table["label"].astype("Int64").mask(np.full(len(table), labels is None))
-    tally.findings.update(dict.fromkeys(attacker.diagnosis.findings, len(table)))
-    challenged = [*figures.budgets, *figures.customary] if recipe.method == "auto" else []
-    notes = {"findings": dict(tally.findings), **tally.spot, "audit": tally.audit, "challenged": challenged}
-    return Batch(table.assign(loose=tally.loose), notes, examples)
-
-
-@dataclass
-class _Tally:
-    attacker: Attacker
-    recipe: AttackSet
-    audit: Audit | None = None  # of these images alone
-    loose: bool = False
-    findings: Counter[str] = field(default_factory=Counter)
-    spot: Counter[str] = field(default_factory=Counter)
+    table["label"] = table["label"].astype("Int64").mask(np.full(len(table), not labelled))
+    return table
 
 
 def _attack_chunk(
-    tally: _Tally,
+    attacker: Attacker,
+    recipe: AttackSet,
     scope: Scope,
+    oracle: Callable[[Tensor], Any] | None,
     x: Tensor,
     logits: Tensor,
     truth: Tensor,
     target: Tensor,
-    oracle: Callable[[Tensor], Any] | None,
-) -> tuple[dict[str, Tensor], Tensor, Results | None]:
-    """The measured columns, the smallest examples, and the results of the 8-bit search if there was one."""
-    attacker, recipe, targeted, prediction = tally.attacker, tally.recipe, target >= 0, logits.argmax(1)
+) -> tuple[Columns, Results, Results | None]:
+    """The measured columns, the results, and those of the 8-bit search if there was one."""
+    targeted, prediction = target >= 0, logits.argmax(1)
     run = partial(attacker.run, x, targeted=targeted, logits=logits, scope=scope, seed=recipe.seed)
 
     label, wrong = target.where(targeted, truth), ~targeted & (prediction != truth)
     left = target.where(targeted, prediction) if recipe.prediction_change else label
     main = run(left, method=recipe.method, constraints=recipe.constraints)
-    tally.findings.update(main.findings)
-    tally.audit, tally.loose = merged(tally.audit, main.audit), tally.loose or main.loose
-    tally.spot.update(main.spot_check)
     extra, grid = {}, None
     if recipe.eight_bit:
         grid = run(
@@ -212,7 +202,7 @@ def _attack_chunk(
         "mse": mse.masked_fill(wrong, 0.0),
         "steps": main.steps.long(),
     }
-    return columns | extra | _outcomes(attacker, main, grid, wrong), main.examples, grid
+    return columns | extra | _outcomes(attacker, main, grid, wrong), main, grid
 
 
 def _outcomes(attacker: Attacker, main: Results, grid: Results | None, wrong: Tensor) -> dict[str, Tensor]:
@@ -239,9 +229,9 @@ def _errs(oracle: Callable[[Tensor], Any], attacker: Attacker, images: Tensor) -
     return attacker.logits(images).argmax(1) != (truth.argmax(1) if truth.ndim == 2 else truth)
 
 
-def _save(attacker: Attacker, results: Results, paths: list[Path]) -> None:
-    """Write the examples, and put what the files hold before the model once more."""
-    rows = (results.distance.isfinite() & (results.distance > 0)).nonzero()[:, 0]
+def _save(attacker: Attacker, results: Results, paths: list[Path], wanted: Tensor) -> None:
+    """Write the `wanted` examples, and put what the files hold before the model once more."""
+    rows = (wanted & results.distance.isfinite() & (results.distance > 0)).nonzero()[:, 0]
     if not len(rows):
         return
     levels = (results.examples[rows] * 255).round().to(torch.uint8)

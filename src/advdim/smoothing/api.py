@@ -9,7 +9,7 @@ from torch import Tensor
 from advdim import devices
 from advdim.attacks.api import check_callable
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.chunks import chunk_size
+from advdim.attacks.engine.sizes import chunk_size
 from advdim.attacks.inputs import as_float, check_logits, checked_classes, model_inputs
 from advdim.bounds.budget import Share, share_of
 from advdim.models.contract import Model, device_of

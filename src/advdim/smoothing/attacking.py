@@ -9,7 +9,8 @@ from torch import Tensor
 from advdim.attacks.algorithms.schedule import Effort, Efforts
 from advdim.attacks.algorithms.search import Search
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.queue import Engine, batch_sizes
+from advdim.attacks.engine.queue import Engine
+from advdim.attacks.engine.sizes import batch_sizes
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.engine.verification import LineSearch, Verifier
 from advdim.attacks.goal import Goal, Problem

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine.queue import Engine, batch_sizes
+from advdim.attacks.engine.queue import Engine
+from advdim.attacks.engine.sizes import batch_sizes
 
 BLOCK = 8  # batches that are drawn at once, so that a GPU waits for the host once for them all
 DOUBT = 3.0  # times half precision's largest error on the first draws: a narrower win is counted in float32

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.pgd import PGD
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.queue import Engine, batch_sizes
+from advdim.attacks.engine.queue import Engine
+from advdim.attacks.engine.sizes import batch_sizes
 from advdim.attacks.engine.state import State
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Goal, Problem, linearize

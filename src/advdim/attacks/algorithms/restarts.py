@@ -64,7 +64,6 @@ class Restarts:
         network = results.ready.copies.exact if self.exact else results.ready.copies.fast
         found = results.run(self.rule, network, queue, start)
         results.steps.index_add_(0, queue, found.steps)
-        results.engine.counts[f"{network.precision} searches"] += len(queue)
         allowance = ALLOWANCE[network.precision]
         if (network.precision, replace(results.constraints, enough=0)) == COARSE:
             tried = again = found.distance < (1 + MISLED) * results.distance[queue]

@@ -14,6 +14,7 @@ from advdim.attacks.diagnostics.outputs import DIFFERENT, apart, scale_of
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.goal import linearize
 from advdim.attacks.rowwise import TOP_LEVEL
+from advdim.devices import out_of_memory
 from advdim.models.contract import Logits, Model
 
 MASKED = 1e3  # a logit this many times those in play has lost its digits
@@ -56,7 +57,9 @@ class Gradients:
             return self.engine.map(
                 lambda x: linearize(model, x)[1](self.contrast.expand(len(x), -1)), self.probe
             )
-        except (RuntimeError, IndexError, TypeError):
+        except (RuntimeError, IndexError, TypeError) as error:
+            if out_of_memory(error):
+                raise
             return torch.zeros_like(self.probe)
 
     def repaired(self, own: Tensor, trace: Trace, stairs: Stairs | None) -> tuple[Logits | None, Gradient]:

@@ -5,10 +5,9 @@ Every choice follows from the device and the model, and is checked on outputs. N
 
 import logging
 import math
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +15,12 @@ from torch import Tensor, nn
 from advdim.attacks.diagnostics.diagnosis import Diagnosis
 from advdim.attacks.diagnostics.outputs import apart
 from advdim.attacks.engine import folding
+from advdim.attacks.engine.graphs import recordable
 from advdim.attacks.engine.queue import Engine
-from advdim.attacks.engine.stepping import Network, never_waits
+from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Goal, linearize
 from advdim.attacks.rowwise import dot, size, unit
+from advdim.errors import first_line
 from advdim.models.contract import Logits, Model
 
 # On logits, as a share of those in play. Most of half precision's error is a bias, which the search removes.
@@ -34,112 +35,128 @@ DEPTHWISE_FROM, COMPILE_FROM = 15 * 10**10, 2 * 10**12
 log = logging.getLogger(__name__)
 
 
+class Unfit(Exception):
+    """Why a way to speed a model up does not serve."""
+
+
 @dataclass(frozen=True)
 class Copies:
     fast: Network
     exact: Network  # in float32, whatever the precision of `fast` is
-
-
-_kept: dict[object, Copies] = {}  # of the latest model alone, so that no pile of graphs fills the card
+    scores: Network  # for queries: it takes a batch of any size, and gives no gradient
 
 
 def copies_of(model: Model, diagnosis: Diagnosis, engine: Engine, attacks: int) -> Copies:
-    """They are kept for the next call, for as long as the model lives and stays the same."""
+    maker = _Maker(diagnosis, engine, attacks * diagnosis.activations)
     if diagnosis.surrogate or not diagnosis.ordinary:
-        return Copies(*[Network(diagnosis.surrogate or diagnosis.wrap(model))] * 2)
-    work = attacks * diagnosis.activations
-    if not (diagnosis.probe.is_cuda and isinstance(model, nn.Module)):  # only graphs are dear to make
-        return _build(model, diagnosis, engine, work)[0]
-    # The outputs on noise, which is the same in every call, reveal a change of code or of buffers.
-    contents = torch.cat([diagnosis.logits[1], *(p.detach().sum()[None] for p in model.parameters())])
-    key = (
-        id(model),
-        diagnosis.probe.shape,
-        work >= DEPTHWISE_FROM,
-        work >= COMPILE_FROM,
-        diagnosis.findings,
-        contents.cpu().numpy().tobytes(),
-    )
-    if key not in _kept:
-        _kept.clear()
-        copies, independent = _build(model, diagnosis, engine, work)
-        if not independent:  # keeping these would keep the model alive
-            return copies
-        _kept[key] = copies
-        weakref.finalize(model, _kept.pop, key, None)
-    return _kept[key]
+        found = ", ".join(diagnosis.findings) or "a step function"
+        log.info("Half precision and compilation were skipped: the diagnosis found %s", found)
+        fast = exact = maker.network(diagnosis.surrogate or diagnosis.wrap(model))
+        # A random model's surrogate averages its draws. Any other has the model's own scores, at a price.
+        scores = exact if diagnosis.random or not diagnosis.surrogate else maker.whole(model)
+    else:
+        plain, exact = attempt("Folding", lambda: maker.folded(model)) or (model, maker.whole(model))
+        fast = attempt("Half precision", lambda: maker.halved(plain, exact)) or exact
+        fast, scores = attempt("Compilation", lambda: maker.compiled(fast)) or fast, exact
+    return Copies(fast, exact, Network(lambda images: engine.map(scores, images), scores.recordable))
 
 
-def _build(model: Model, diagnosis: Diagnosis, engine: Engine, work: int) -> tuple[Copies, bool]:
-    """The copies, and whether they are free of the model itself."""
-    probe, device = diagnosis.probe, diagnosis.probe.device
-    goal = Goal(diagnosis.logits.argmax(1), torch.ones(len(probe), device=device))
-    weights = goal.against(goal.rivals(diagnosis.logits))
-
-    def slope(network: Logits, engine: Engine = engine) -> Tensor:
-        return engine.map(lambda x, w: linearize(network, x)[1](w), probe, weights)
-
-    def checked(build: Callable[[], Network], engine: Engine = engine) -> Network | None:
-        try:
-            network = build()
-            logits = engine.map(lambda x: linearize(network, x)[0], probe)
-            if not (apart(logits, diagnosis.logits) <= TOLERANCE[network.precision]).all():
-                raise ArithmeticError(f"its {network.precision} outputs differ from the model's")
-            network.recordable = never_waits(lambda: slope(network, engine), device)
-            return network
-        except Exception as error:  # any model may object to any of this, and must still run
-            log.info("A faster copy was skipped: %s", error)
-            return None
-
-    plain = model
-    if isinstance(model, nn.Module) and not diagnosis.affine:
-        with suppress(Exception):  # it cannot be copied
-            plain = folding.folded(model, probe[:1])
-            # On a GPU, the model's own layout reuses the kernels that verification has planned.
-            plain = plain if probe.is_cuda else plain.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    exact = checked(lambda: Network(diagnosis.wrap(plain)))
-    if not exact:
-        plain, exact = model, Network(diagnosis.wrap(model))
-        exact.recordable = never_waits(lambda: slope(exact), device)
-
-    def half(dtype: torch.dtype) -> Network:
-        inner = plain
-        if isinstance(plain, nn.Module):
-            with suppress(Exception):  # autocast alone still gives most of the gain
-                inner = folding.halved(plain, probe[:1], dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        network, true = (
-            Network(_autocast(diagnosis.wrap(inner), dtype), False, str(dtype).removeprefix("torch.")),
-            slope(exact),
-        )
-        if dtype == torch.float16:
-            network.loss_scale = 2.0 ** round(math.log2(SCALED_PEAK / float(size(true, "linf").max())))
-        network.noise = max(0.0, 1 - float(dot(unit(slope(network, halving)), unit(true))[0]) ** 2)
-        if network.noise > MOST_NOISE:
-            raise ArithmeticError(f"its {network.precision} gradient differs from the model's")
-        return network
-
-    dtype, depthwise = half_precision(plain, diagnosis), probe.is_cuda and diagnosis.depthwise
-    halving = Engine(engine.sizes[:1]) if depthwise else engine
-    fast = (
-        dtype and (work >= DEPTHWISE_FROM or not depthwise) and checked(lambda: half(dtype), halving)
-    ) or exact
-    if depthwise and fast is not exact:
-        fast = _for_full_batches(fast, fast.logits, exact.logits, engine.slots)
-    if probe.is_cuda and work >= COMPILE_FROM and fast.recordable:
-        fast = _compiled(fast, probe[:1].expand(engine.slots, -1, -1, -1).contiguous()) or fast
-    return Copies(fast, exact), plain is not model
-
-
-def half_precision(model: Model, diagnosis: Diagnosis) -> torch.dtype | None:
-    if diagnosis.affine or diagnosis.activations < HALVE_FROM:
+def attempt[T](name: str, build: Callable[[], T]) -> T | None:
+    try:
+        return build()
+    except Exception as error:  # any model may object to any of this, and must still run
+        log.info("%s was skipped: %s", name, first_line(error))
         return None
+
+
+@dataclass(frozen=True)
+class _Maker:
+    diagnosis: Diagnosis
+    engine: Engine
+    work: int  # bytes of activations over all attacks
+
+    def network(self, logits: Logits) -> Network:
+        if self.diagnosis.random:
+            log.info("CUDA graphs were skipped: a random model may draw on the host")
+            return Network(logits)
+        return Network(logits, recordable(lambda: self.gradient(logits), self.diagnosis.probe.device))
+
+    def whole(self, model: Model) -> Network:
+        return self.network(self.diagnosis.wrap(model))
+
+    def gradient(self, logits: Logits) -> Tensor:
+        """Of the margin, at the probe."""
+        true = self.diagnosis.logits
+        goal = Goal(true.argmax(1), torch.ones_like(true[:, 0]))
+        weights = goal.against(goal.rivals(true))
+        return self.engine.map(lambda x, w: linearize(logits, x)[1](w), self.diagnosis.probe, weights)
+
+    def check(self, logits: Logits, precision: str) -> None:
+        found = self.engine.map(lambda x: linearize(logits, x)[0], self.diagnosis.probe)
+        if not (apart(found, self.diagnosis.logits) <= TOLERANCE[precision]).all():
+            raise Unfit(f"the copy's outputs in {precision} differ from the model's")
+
+    def folded(self, model: Model) -> tuple[Model, Network]:
+        probe = self.diagnosis.probe
+        if not isinstance(model, nn.Module) or self.diagnosis.affine:
+            raise Unfit("the model is linear, or no module")
+        plain = folding.folded(model, probe[:1])
+        if not probe.is_cuda:  # there, its own layout reuses the kernels that verification has planned
+            plain.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.check(self.diagnosis.wrap(plain), "float32")
+        return plain, self.whole(plain)
+
+    def halved(self, model: Model, exact: Network) -> Network:
+        probe, dtype = self.diagnosis.probe, half_precision(model, self.diagnosis)
+        depthwise = probe.is_cuda and self.diagnosis.depthwise
+        if depthwise and self.work < DEPTHWISE_FROM:
+            raise Unfit("cuDNN would take longer to build depthwise kernels than so short a job can save")
+        maker = replace(self, engine=Engine(self.engine.sizes[:1])) if depthwise else self
+
+        cast = None  # autocast alone still gives most of the gain
+        if isinstance(module := model, nn.Module):
+            cast = attempt("Casting the weights", lambda: folding.halved(module, probe[:1], dtype))
+        precision = str(dtype).removeprefix("torch.")
+        network = Network(_autocast(self.diagnosis.wrap(cast or model), dtype), exact.recordable, precision)
+        maker.check(network, precision)
+
+        true = self.gradient(exact)
+        if dtype == torch.float16:
+            scale = 2.0 ** round(math.log2(SCALED_PEAK / float(size(true, "linf").max())))
+            network = replace(network, loss_scale=scale)
+        noise = max(0.0, 1 - float(dot(unit(maker.gradient(network)), unit(true))[0]) ** 2)
+        if noise > MOST_NOISE:
+            raise Unfit(f"the copy's gradient in {precision} differs from the model's")
+        logits = self.for_full_batches(network.logits, exact.logits) if depthwise else network.logits
+        return replace(network, logits=logits, noise=noise)
+
+    def compiled(self, network: Network) -> Network:
+        """For full batches alone, since each further shape would compile again."""
+        if not network.recordable:
+            raise Unfit("it is only for a model that runs in CUDA graphs")
+        if self.work < COMPILE_FROM:
+            raise Unfit("it would take longer than so short a job can save")
+        batch = self.diagnosis.probe[:1].repeat(self.engine.slots, 1, 1, 1)
+        logits = self.for_full_batches(compiled(network, batch), network.logits)
+        return replace(network, logits=logits, compiled=True)
+
+    def for_full_batches(self, full: Logits, other: Logits) -> Logits:
+        slots = self.engine.slots
+        return lambda images: (full if len(images) == slots else other)(images)
+
+
+def half_precision(model: Model, diagnosis: Diagnosis) -> torch.dtype:
+    if diagnosis.affine or diagnosis.activations < HALVE_FROM:
+        raise Unfit("the model is linear, or too small to gain")
     if diagnosis.probe.is_cuda:
         return torch.float16
-    features = torch.cpu.get_capabilities()
-    if diagnosis.probe.is_cpu and isinstance(model, nn.Module) and features.get("avx512_bf16"):
+    if not (diagnosis.probe.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16")):
+        raise Unfit("this processor has no bfloat16")
+    if isinstance(model, nn.Module):
         products, values = folding.multiplications(model, diagnosis.probe[:1])
-        return torch.bfloat16 if products > DENSE * values else None
-    return None
+        if products > DENSE * values:
+            return torch.bfloat16
+    raise Unfit("on a CPU it pays only for a module with many multiplications for each value")
 
 
 def _autocast(model: Logits, dtype: torch.dtype) -> Logits:
@@ -150,22 +167,17 @@ def _autocast(model: Logits, dtype: torch.dtype) -> Logits:
     return logits
 
 
-def _compiled(network: Network, batch: Tensor) -> Network | None:
-    """For full batches alone, since each further shape would compile again."""
-    eager, slots = network.logits, len(batch)
-    try:
-        compiled = torch.compile(eager, dynamic=False)
-        logits, pullback = linearize(compiled, batch)
-        pullback(torch.ones_like(logits))
-        if not (apart(logits, linearize(eager, batch)[0]) <= TOLERANCE[network.precision]).all():
-            raise ArithmeticError("its outputs differ from the model's")
-    except Exception as error:  # no compiler, no memory, a model that cannot be traced
-        log.info("Compilation was skipped: %s", error)
-        return None
-    return _for_full_batches(network, compiled, eager, slots)
+def compiled(network: Network, batch: Tensor) -> Logits:
+    """For batches like this one."""
 
+    def logits(images: Tensor) -> Tensor:
+        return network.logits(images)
 
-def _for_full_batches(network: Network, full: Logits, other: Logits, slots: int) -> Network:
-    return replace(
-        network, logits=lambda images: (full if len(images) == slots else other)(images), steppers={}
-    )
+    # PyTorch compiles one piece of code only eight times, so each network gets a copy of its own.
+    own = FunctionType(logits.__code__.replace(), globals(), closure=logits.__closure__)
+    fused = torch.compile(own, dynamic=False, fullgraph=True)  # a part left eager would pass for success
+    found, pullback = linearize(fused, batch)
+    pullback(torch.ones_like(found))
+    if not (apart(found, linearize(logits, batch)[0]) <= TOLERANCE[network.precision]).all():
+        raise Unfit("the compiled outputs differ from the model's")
+    return fused

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advdim.models.contract import Normalize
+
 WEIGHTED = (nn.Conv2d, nn.Linear)
 
 
@@ -37,7 +39,10 @@ def layers_run(model: nn.Module, image: Tensor) -> list[tuple[nn.Module, bool, i
 
 
 def folded(model: nn.Module, image: Tensor) -> nn.Module:
-    """A frozen copy, with each batch normalization folded into the convolution before it."""
+    """A frozen copy, with each batch normalization folded into the convolution before it.
+
+    torchvision's `Normalize` waits for the host in every call, so ours takes its place.
+    """
     model = copy.deepcopy(model).requires_grad_(False)
     calls = layers_run(model, image)
     pairs: dict[Any, nn.Conv2d] = {
@@ -51,7 +56,15 @@ def folded(model: nn.Module, image: Tensor) -> nn.Module:
                 stats: Any = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
                 conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *stats)
                 setattr(parent, name, getattr(norm, "act", nn.Identity()))
+            elif type(norm) in _their_normalizers():
+                mean, std = (torch.as_tensor(v).flatten().tolist() for v in (norm.mean, norm.std))
+                setattr(parent, name, Normalize(mean, std).to(image.device))
     return model
+
+
+def _their_normalizers() -> list[type]:
+    modules = map(sys.modules.get, ("torchvision.transforms", "torchvision.transforms.v2"))
+    return [module.Normalize for module in modules if module]
 
 
 def halved(model: nn.Module, image: Tensor, dtype: torch.dtype) -> nn.Module:
@@ -68,7 +81,7 @@ def halved(model: nn.Module, image: Tensor, dtype: torch.dtype) -> nn.Module:
             return forward(features.float())
 
     head.forward = in_float32  # type: ignore[method-assign, assignment]
-    return model
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def multiplications(model: nn.Module, image: Tensor) -> tuple[int, int]:

@@ -1,68 +1,61 @@
 """The one loop under every attack: slots that are refilled from a queue as their rows finish."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.engine.graphs import Graphs
 from advdim.attacks.engine.state import Found, Rule, State
-from advdim.attacks.engine.stepping import Network
+from advdim.attacks.engine.stepping import Network, Stepper
 from advdim.progress import bar
 
-BUFFERS = 16  # image-sized tensors that a slot needs besides the model's activations
-CPU_BYTES, CPU_SLOTS = 320 * 2**20, (4, 256)  # a larger batch only loses the caches
-CPU_LEAST_BYTES = 2**32  # the fewest slots above must still fit into this
-GPU_BYTES, GPU_SHARE = 16 * 2**30, 0.15  # a step this large hides its launches; the most of the card to take
-GPU_SLOTS = (16, 2048)  # under 16, a step is no faster
-REFILLS, SMALL_JOB = 4, 128  # a job fills its slots this often, so that few idle; a smaller one runs at once
-
-
-def batch_sizes(device: torch.device, slots: int) -> tuple[int, ...]:
-    """Descending from `slots`. A new size costs a CPU one step, so it has two for each doubling. On a GPU
-    each makes cuDNN plan its kernels again, so there are three.
-    """
-    if device.type == "cpu":
-        steps = {part << shift for shift in range(slots.bit_length()) for part in (1, 3)}
-    else:
-        steps = {2 ** ((slots * GPU_SLOTS[0]).bit_length() // 2), GPU_SLOTS[0]}
-    return (slots, *sorted((size for size in steps if size < slots), reverse=True))
-
-
-def slots_for(device: torch.device, activations: int, image: Tensor, attacks: int) -> int:
-    """From sizes and never from timings, so that one machine always batches alike."""
-    need = activations + BUFFERS * image.nbytes
-    if device.type != "cuda":
-        return min(CPU_SLOTS[1], max(CPU_BYTES // need, min(CPU_SLOTS[0], CPU_LEAST_BYTES // need), 1))
-    fits = int(GPU_SHARE * devices.total_memory(device)) // need
-    wanted = min(GPU_SLOTS[1], GPU_BYTES // need, max(attacks // REFILLS, min(2 * attacks - 1, SMALL_JOB)))
-    return 2 ** (max(1, min(fits, max(GPU_SLOTS[0], wanted))).bit_length() - 1)
+IDLE = -1  # in place of the row that a slot holds
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Engine:
     sizes: tuple[int, ...]  # every pass through a model is padded to one of them
-    counts: Counter[str] = field(default_factory=Counter)  # of the work done, for benchmarks and tests
+    counts: Counter[str] = field(default_factory=Counter)  # of the work done
+    graphs: Graphs = field(default_factory=Graphs)
+    retries: bool = False  # a call further out will handle a lack of memory
 
     @property
     def slots(self) -> int:
         return self.sizes[0]
 
-    def size_for(self, rows: int) -> int:
-        return min((size for size in self.sizes if size >= rows), default=self.slots)
+    def size_for(self, rows: int, passes: int = 1) -> int:
+        """The least number of slots that holds these `rows`, if each takes so many `passes` in a step."""
+        fitting = [size for size in self.sizes if size >= rows * passes]
+        return max(1, min(fitting, default=self.slots) // passes)
 
     def retrying[T](self, work: Callable[[], T]) -> T:
         """Run `work`, with half the slots each time that it runs out of memory."""
+        if self.retries:  # a step may call `map`, and graphs cannot be released in the middle of a step
+            return work()
         while True:
+            self.retries = True
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
                 if self.slots == 1 or not devices.out_of_memory(error):
                     raise
-                self.sizes = (self.slots // 2, *(size for size in self.sizes if size < self.slots // 2))
+            finally:
+                self.retries = False
+            self.halve()
+
+    def halve(self) -> None:
+        half = max(1, self.slots // 2)
+        log.info("Out of memory: going on in batches of %d", half)
+        self.sizes = (half, *(size for size in self.sizes if size < half))
+        self.graphs.release()
 
     def map(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """`function` of any number of rows, in batches of the engine's sizes."""
@@ -91,44 +84,68 @@ class Engine:
         start: Callable[[Tensor], State],
         like: Tensor,
         count: int,
+        passes: int = 1,
     ) -> Found:
-        """Run `count` rows of the queue, each an image `like` that one. `start` gives rows their state."""
+        """Run `count` rows of the queue, each an image `like` that one. `start` gives rows their state.
+
+        In each step, a row takes so many `passes` through the network, in one batch.
+        """
         found = Found.nothing(like.expand(count, *like.shape))
-        waiting = torch.ones(count, dtype=torch.bool)
-
-        def there(indices: Tensor) -> Tensor:
-            return (indices.pin_memory() if like.is_cuda else indices).to(like.device, non_blocking=True)
-
-        def drain() -> None:
-            queue = waiting.nonzero()[:, 0]
-            size = self.size_for(
-                max(1, len(queue) // 2) if 1 not in self.sizes else len(queue)
-            )  # at least half full
-            places = torch.arange(size)
-            rows = queue[places % len(queue)]
-            stepper = network.stepper(rule, constraints, start(there(rows)))
-            rows, queue = rows.where(places < len(queue), -1), queue[size:]  # -1 marks an idle slot
-            while busy := int((rows >= 0).sum()):
-                if self.size_for(busy) < len(rows):
-                    kept = (rows < 0).argsort(stable=True)[: self.size_for(busy)]
-                    stepper, rows = (
-                        network.stepper(rule, constraints, stepper.state.take(there(kept))),
-                        rows[kept],
-                    )
-                self.counts.update({"steps": 1, "slot-steps": len(rows)})
-                free = (stepper.step() & (rows >= 0)).nonzero()[:, 0]
-                if not len(free):
-                    continue
-                found.put(there(rows[free]), stepper.state.found.take(there(free)))
-                waiting[rows[free]], rows[free] = False, -1
-                advance(len(free))
-                if len(queue):
-                    free = free[: len(queue)]
-                    rows[free], queue = queue[: len(free)], queue[len(free) :]
-                    stepper.state.put(there(free), start(there(rows[free])))
-
         if count:
+            self.counts.update({network.precision: count, "compiled": count * network.compiled})
+            stepper_for = partial(Stepper.of, rule, network, constraints, graphs=self.graphs)
             with torch.no_grad(), bar("Attacking", count) as advance:
-                self.retrying(drain)
-            self.counts["needed"] += int(found.steps.sum())
+                queue = _Queue(self, passes, stepper_for, start, found, advance)
+                self.retrying(queue.drain)
         return found
+
+
+@dataclass
+class _Queue:
+    """The host keeps the books, so that it never has to ask the device which row a slot holds."""
+
+    engine: Engine
+    passes: int
+    stepper_for: Callable[[State], Stepper]
+    start: Callable[[Tensor], State]
+    found: Found
+    advance: Callable[[int], object]
+
+    def __post_init__(self) -> None:
+        self.unfinished = torch.ones(len(self.found.steps), dtype=torch.bool)
+
+    def drain(self) -> None:
+        """After a lack of memory, it takes up the rows that are unfinished."""
+        engine, waiting = self.engine, self.unfinished.nonzero()[:, 0]
+        exact_fit = 1 in engine.sizes  # or else the slots start at least half full
+        size = engine.size_for(len(waiting) if exact_fit else max(1, len(waiting) // 2), self.passes)
+        places = torch.arange(size)
+        rows = waiting[places % len(waiting)]
+        stepper = self.stepper_for(self.start(self.on_device(rows)))
+        rows, waiting = rows.where(places < len(waiting), IDLE), waiting[size:]
+
+        while busy := int((rows != IDLE).sum()):
+            if (size := engine.size_for(busy, self.passes)) < len(rows):
+                kept = (rows == IDLE).argsort(stable=True)[:size]
+                stepper, rows = self.stepper_for(stepper.state.take(self.on_device(kept))), rows[kept]
+            free = (stepper.step() & (rows != IDLE)).nonzero()[:, 0]
+            engine.counts.update(steps=1, replayed=int(bool(stepper.graph)), slots=len(rows), busy=busy)
+            if len(free):
+                self.collect(stepper.state, rows, free)
+                waiting = self.refill(stepper.state, rows, free, waiting)
+
+    def collect(self, state: State, rows: Tensor, free: Tensor) -> None:
+        self.found.put(self.on_device(rows[free]), state.found.take(self.on_device(free)))
+        self.unfinished[rows[free]], rows[free] = False, IDLE
+        self.advance(len(free))
+
+    def refill(self, state: State, rows: Tensor, free: Tensor, waiting: Tensor) -> Tensor:
+        """Returns the rows that still wait."""
+        if len(free := free[: len(waiting)]):
+            rows[free] = waiting[: len(free)]
+            state.put(self.on_device(free), self.start(self.on_device(rows[free])))
+        return waiting[len(free) :]
+
+    def on_device(self, indices: Tensor) -> Tensor:
+        steps = self.found.steps
+        return (indices.pin_memory() if steps.is_cuda else indices).to(steps.device, non_blocking=True)

@@ -71,6 +71,7 @@ class Results:
         rows: Tensor,
         start: Callable[[Problem, Tensor], State],
         constraints: Constraints | None = None,
+        passes: int = 1,
     ) -> Found:
         """Run `rule` on `rows`, which may repeat. `start` gets their problems and their places in `rows`."""
         return self.engine.run(
@@ -80,6 +81,7 @@ class Results:
             lambda at: start(self.problem.take(rows[at]), at),
             self.problem.x[0],
             len(rows),
+            passes,
         )
 
     def offer(

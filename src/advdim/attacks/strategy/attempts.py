@@ -56,10 +56,8 @@ class Attempts:
 
     def query(self, rows: Tensor, attempts: Sequence[Attempt]) -> None:
         """Random search, whose proposals fill the spare slots."""
-        ready = self.results.ready
         if len(rows := rows[self.standing.resisting()[rows]]):
-            model = ready.copies.exact if self.deviation else ready.reference  # that copy averages the draws
-            self.run(RandomSearch, Network(lambda images: ready.engine.map(model, images)), rows, attempts)
+            self.run(RandomSearch, self.results.ready.copies.scores, rows, attempts)
 
     def run(self, kind: type[Bounded], network: Network, rows: Tensor, attempts: Sequence[Attempt]) -> None:
         """All `attempts` of all `rows` go through the engine as one queue."""
@@ -90,7 +88,7 @@ class Attempts:
             )
 
         rule = kind(ball, standing.figures.least, DEPTH[network.precision], LUCK * self.deviation)
-        found = self.results.run(rule, network, queue, start, self.constraints)
+        found = self.results.run(rule, network, queue, start, self.constraints, rule.passes)
         self.results.steps.index_add_(0, queue, rule.passes * found.steps)
         forecast = standing.note(queue, column, radius, found)
         if standing.figures.least:

@@ -33,3 +33,8 @@ class Gains:
 
     def large(self, name: str, level: int) -> float:
         return float(np.quantile(self.of(name, level) or 0, RARE, method="higher"))
+
+    def largest(self) -> float:
+        """What the best tactic can do."""
+        runs = [(name, level) for name, levels in self.table.items() for level in range(len(levels))]
+        return max((self.large(*run) for run in runs), default=0.0)

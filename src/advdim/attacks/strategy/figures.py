@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,9 +12,8 @@ from advdim.attacks.algorithms.bounded import largest_resisted
 from advdim.bounds.budget import within
 from advdim.bounds.quantile import rank
 
-RATES = (0.5, 0.9)  # the median and MSE90
 JUST_BELOW = 0.98  # of a quantile: the budget at which it is challenged
-ABOVE = 1.1  # of a quantile: from further out, only a gain that the parts of a job have seen could reach it
+LEAST_REACH = 0.1  # the gap to a quantile up to which an image contends, though no tactic has gained as much
 STRAGGLERS = 0.002  # of the images: in a large job, a few more fall in every round
 
 
@@ -21,24 +21,33 @@ STRAGGLERS = 0.002  # of the images: in a large job, a few more fall in every ro
 class Quantile:
     rate: float
     members: Tensor  # (N,) bool: the images at hand that it is taken over
+    known: Tensor  # (N,) their distances from an earlier attack, which a fresh one may not match
     others: Tensor  # the distances of further images that count
 
     @classmethod
     def over(cls, rate: float, members: Tensor, zeros: int = 0) -> "Quantile":
         """`zeros` more images count as fooled with no change."""
-        return cls(rate, members, torch.zeros(zeros, device=members.device))
+        unknown = torch.full(members.shape, torch.inf, device=members.device)
+        return cls(rate, members, unknown, unknown.new_zeros(zeros))
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.members.sum()) + len(self.others)
 
     def value(self, distance: Tensor) -> Tensor:
-        values = torch.cat([distance[self.members], self.others, distance.new_full((1,), torch.inf)])
-        return values.sort().values[rank(len(values) - 1, self.rate) - 1]
+        """With no wait for the host: images that are no members sort last."""
+        at_hand = distance.minimum(self.known).where(self.members, torch.inf)
+        return torch.cat([at_hand, self.others]).sort().values[rank(self.count, self.rate) - 1]
 
     def among(self, rows: Tensor, distance: Tensor) -> "Quantile":
-        """The same figure with only `rows` at hand, and the others at their `distance`."""
-        elsewhere = self.members.index_fill(0, rows, False)
-        return Quantile(self.rate, self.members[rows], torch.cat([self.others, distance[elsewhere]]))
+        """The same figure with only `rows` at hand, when all images have reached this `distance`."""
+        known, elsewhere = distance.minimum(self.known), self.members.index_fill(0, rows, False)
+        return Quantile(
+            self.rate, self.members[rows], known[rows], torch.cat([self.others, known[elsewhere]])
+        )
 
     def to(self, device: torch.device) -> "Quantile":
-        return Quantile(self.rate, self.members.to(device), self.others.to(device))
+        return Quantile(self.rate, *(values.to(device) for values in (self.members, self.known, self.others)))
 
 
 @dataclass(frozen=True)
@@ -68,17 +77,19 @@ class Figures:
         return any(q.value(after) < (1 - share) * q.value(before) for q in self.quantiles)
 
 
-def contenders(quantiles: Sequence[Quantile], distance: Tensor, most: int) -> Iterator[Tensor]:
+def contenders(quantiles: Sequence[Quantile], distance: Tensor, most: int, gain: float) -> Iterator[Tensor]:
     """For a job that was attacked in parts: the rows that decide a quantile, `most` at a time and each once.
 
-    The caller lowers `distance` in place, which may bring further rows near.
+    `gain` is a large one among those seen in the job. The caller lowers `distance` in place, which may bring
+    further rows near.
     """
     waiting = torch.ones_like(distance, dtype=torch.bool)
+    after_gain = 1 - max(LEAST_REACH, gain)
     while True:
         near = torch.zeros_like(waiting)
         for quantile in quantiles:
             value = quantile.value(distance)
-            near |= quantile.members & (distance > JUST_BELOW * value) & (distance <= ABOVE * value)
+            near |= quantile.members & (distance > JUST_BELOW * value) & (after_gain * distance <= value)
         rows = (near & waiting).nonzero()[:most, 0]
         if not len(rows):
             return

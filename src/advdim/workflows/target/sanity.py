@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from advdim.analysis import chance
-from advdim.attacks.chunks import chunk_size
+from advdim.attacks.engine.sizes import chunk_size
 from advdim.data.class_names import ClassMapping, settle_order
 from advdim.data.pixels import as_unit
 from advdim.errors import InputError

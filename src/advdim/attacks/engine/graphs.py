@@ -1,0 +1,103 @@
+"""The CUDA graphs of one job. They share their memory, and live and die together.
+
+No graph may end before the others: destroying one frees cuBLAS's workspace, which all of them replay into.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from advdim.devices import out_of_memory
+from advdim.errors import first_line
+
+WAIT_WARNING = "called a synchronizing CUDA operation"  # PyTorch's words
+log = logging.getLogger(__name__)
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self.steppers: dict[object, Any] = {}  # which hold the buffers that the graphs replay on
+        self.open = False  # graphs may be recorded
+        self._refused = False
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._pool: Any = None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Graphs are recorded only inside this context, and end with the outermost one."""
+        outermost, self.open = not self.open, True
+        try:
+            yield
+        finally:
+            if outermost:
+                self.open = False
+                self.release()
+
+    def release(self) -> None:
+        self.steppers.clear()
+        if self._graphs:
+            for graph in self._graphs:
+                graph.reset()
+            self._graphs, self._pool = [], None  # a pool with no graph left cannot be used again
+            torch.cuda.empty_cache()  # or each job would leave its pool on the card
+
+    def record(self, work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph | None:
+        """`torch.cuda.graph` would also empty the allocator's cache, which costs more than the recording."""
+        if self._refused:
+            return None
+        stream = _side_stream(device)
+        if not self._graphs:
+            self._pool = torch.cuda.graph_pool_handle()
+            _give_workspace(stream, device)
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)  # even one that fails must not end before the others
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            if out_of_memory(error):
+                raise
+            log.info("CUDA graphs were skipped: %s", first_line(error))
+            self._refused = True
+            return None
+        return graph
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all recordings, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _give_workspace(stream: torch.cuda.Stream, device: torch.device) -> None:
+    """So that cuBLAS does not take one from the graphs' pool, and hold on to that."""
+    with torch.cuda.stream(stream), torch.enable_grad():
+        x = torch.ones(16, 16, device=device, requires_grad=True)
+        torch.nn.functional.linear(x, x, x[0]).sum().backward()
+    stream.synchronize()
+
+
+def recordable(work: Callable[[], object], device: torch.device) -> bool:
+    """Whether `work` runs on a GPU with no wait for the host, which would abort a recording halfway."""
+    if device.type != "cuda":
+        return False
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")  # it holds for all threads, so it must not raise
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    wait = next((warning for warning in caught if WAIT_WARNING in str(warning.message)), None)
+    if wait:
+        log.info("CUDA graphs were skipped: %s:%d waits for the host", wait.filename, wait.lineno)
+    return not wait
