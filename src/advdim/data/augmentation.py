@@ -2,6 +2,8 @@
 
 A variant is a number under `VARIANTS`, in the order in which the paper's augmenter emits them: nine
 geometric changes under each of eight filter chains, each first lossless and then as JPEG.
+
+torchvision takes seconds to import and only the PCA box augments, so each change imports it when called.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,7 +11,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.transforms.v2 import InterpolationMode, functional
 
 from advdim.data.codec import through_jpeg
 
@@ -19,7 +20,21 @@ BATCH = 1024
 type Change = Callable[[Tensor], Tensor]
 
 
+def _rotated(images: Tensor, degrees: float) -> Tensor:
+    from torchvision.transforms.v2 import functional
+
+    return functional.rotate(images, degrees)
+
+
+def _equalized(images: Tensor) -> Tensor:
+    from torchvision.transforms.v2 import functional
+
+    return functional.equalize(images)
+
+
 def _cropped(images: Tensor) -> Tensor:
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
     height, width = images.shape[-2:]
     across, down = CROPS.get(width, (max(1, round(0.75 * width)), max(1, round(0.75 * height))))
     return functional.resize(images[..., -down:, :across], [height, width], InterpolationMode.BICUBIC)
@@ -70,15 +85,15 @@ GEOMETRY: tuple[Change, ...] = (
     lambda images: images.rot90(1, (-2, -1)),
     lambda images: images.rot90(2, (-2, -1)),
     lambda images: images.rot90(3, (-2, -1)),
-    lambda images: functional.rotate(images, 5),
-    lambda images: functional.rotate(images, -5),
+    lambda images: _rotated(images, 5),
+    lambda images: _rotated(images, -5),
     _cropped,
 )
 FILTERS: tuple[tuple[Change, ...], ...] = (
     (),
     (median,),
-    (functional.equalize,),
-    (functional.equalize, median),
+    (_equalized,),
+    (_equalized, median),
     (blur,),
     (median, blur),
     (sharpen,),

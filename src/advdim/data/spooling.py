@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
-from torchvision.datasets.folder import ImageFolder, default_loader
 
 from advdim import storage
 from advdim.data.collection import NO_LABEL, Collection, Photo, Span, collected, sample_key
@@ -50,7 +49,7 @@ def listed(
         yield list_images(source, label_column)
     elif _is_hugging_face(source):
         yield list_dataset(source, label_column)
-    elif type(source) is ImageFolder and _untouched(source):
+    elif _is_plain_image_folder(source):
         photos = [Photo(Path(p).relative_to(source.root).as_posix(), Path(p)) for p, _ in source.samples]
         yield _with_labels(photos, [label for _, label in source.samples], source.classes)
     else:
@@ -86,8 +85,13 @@ def _is_hugging_face(source: Any) -> bool:
     )
 
 
-def _untouched(folder: ImageFolder) -> bool:
-    return folder.transform is None and folder.target_transform is None and folder.loader is default_loader
+def _is_plain_image_folder(source: Any) -> bool:
+    """torchvision's, with no transform or loader of the user's. Whoever made one has imported its module."""
+    module = sys.modules.get("torchvision.datasets.folder")
+    if not module or type(source) is not module.ImageFolder:
+        return False
+    transformed = source.transform is not None or source.target_transform is not None
+    return not transformed and source.loader is module.default_loader
 
 
 def _name(index: int) -> str:

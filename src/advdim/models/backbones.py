@@ -1,9 +1,11 @@
-"""The networks that a study trains: the paper's four, and any other that timm names."""
+"""The networks that a study trains: the paper's four, and any other that timm names.
+
+timm takes as long to import as PyTorch, so only the functions that call it import it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-import timm
 from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line, suggestion
@@ -37,6 +39,8 @@ def checked_backbone(name: str) -> str:
     name = name.strip().removeprefix("timm:")
     if name.lower() in BACKBONES:
         return name.lower()
+    import timm
+
     if not timm.is_model(name):
         raise InputError(f"Unknown backbone {name!r}. {suggestion(name, [*BACKBONES, *timm.list_models()])}")
     if "." in name and name not in (
@@ -47,6 +51,8 @@ def checked_backbone(name: str) -> str:
 
 
 def create_timm(name: str, *, pretrained: bool, **options: Any) -> Any:
+    import timm
+
     if not (timm.is_model(name) or name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))):
         raise InputError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}")
     if name.endswith(".openai"):  # of that repository's files, only this one is in safetensors

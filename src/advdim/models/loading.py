@@ -18,8 +18,6 @@ from advdim.models.loaders.factory import load_function as load_function
 from advdim.models.loaders.huggingface import load_huggingface
 from advdim.models.loaders.keras import load_keras
 from advdim.models.loaders.pt2 import load_pt2
-from advdim.models.loaders.timm import load_timm
-from advdim.models.loaders.torchvision import load_torchvision
 from advdim.models.own_code import Code, names_code, own_backbone
 from advdim.models.weights import load_into, read_weights, without_architecture
 
@@ -93,11 +91,16 @@ def _load_exported(name: str, path: Path, about: dict[str, Any]) -> Classifier:
 
 
 def _load(name: str, weights: Path | None, size: Resolution | None, classes: list[str] | None) -> Classifier:
+    """A loader is imported with its library, which takes seconds, only for a model of its kind."""
     hub, _, rest = name.partition(":")
     path = Path(name).expanduser()
     if hub.lower() == "timm":
+        from advdim.models.loaders.timm import load_timm
+
         return load_timm(rest, weights, size)
     if hub.lower() == "torchvision":
+        from advdim.models.loaders.torchvision import load_torchvision
+
         return load_torchvision(rest, weights)
     if names_code(name):
         return load_factory(name, weights)

@@ -2,7 +2,8 @@
 
 A recipe is called with a PIL image and a size, and returns (C, H, W) in uint8, in RGB order. At the model's
 own size these are its owner's pixels; at another, the same steps are scaled. `str` describes a recipe for
-the report, and `repr` identifies it.
+the report, and `repr` identifies it. A recipe imports its library when it is called, since most runs
+need none of them.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import create_transform
-from timm.data.transforms import ResizeKeepRatio
-from torchvision import transforms
-from torchvision.transforms import functional
 
 from advdim.data.preprocessing import planes, resized
 from advdim.models.contract import Size
@@ -59,6 +56,8 @@ class TimmRecipe:
 
 @lru_cache(maxsize=64)
 def _timm_transform(recipe: TimmRecipe, size: Size) -> Callable[[Image.Image], torch.Tensor]:
+    from timm.data import create_transform
+
     return create_transform(
         (recipe.channels, *size),
         interpolation=recipe.interpolation,
@@ -77,10 +76,15 @@ class TorchvisionRecipe:
     channels: int = 3
 
     def __call__(self, image: Image.Image, size: Size) -> np.ndarray:
+        from torchvision import transforms
+        from torchvision.transforms import functional
+
         height, width = (round(side * self.resize / self.crop) for side in size)
         if height == width:
             resize = transforms.Resize(height, transforms.InterpolationMode(self.interpolation))
         else:
+            from timm.data.transforms import ResizeKeepRatio
+
             resize = ResizeKeepRatio((height, width), interpolation=self.interpolation)
         cropped = functional.center_crop(resize(_with_channels(image, self.channels)), list(size))
         return functional.pil_to_tensor(cropped).numpy()
@@ -110,6 +114,8 @@ class ProcessorRecipe:
         }
         values = processed(self.processor, _with_channels(image, len(self.mean)), **scaled)
         if values.shape[1:] != tuple(size):  # some processors make only squares, or do not resize at all
+            from torchvision.transforms import functional
+
             cover = max(wanted / side for wanted, side in zip(size, values.shape[1:], strict=True))
             values = functional.resize(values, [round(side * cover) for side in values.shape[1:]])
             values = functional.center_crop(values, list(size))

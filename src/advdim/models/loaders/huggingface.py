@@ -7,12 +7,10 @@ from typing import Any, cast
 
 import torch
 from PIL import Image
-from timm.data import resolve_data_config
 from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line, import_extra
 from advdim.models.contract import Classifier, Normalize, Resize, Resolution, resolution_of
-from advdim.models.loaders.timm import load_timm, timm_classifier
 from advdim.models.recipes import ProcessorRecipe, processed
 
 PROMPT = "This is a photo of {}."  # that of transformers' zero-shot-image-classification pipeline
@@ -113,6 +111,10 @@ def _takes_one_size(config: Any) -> bool:
 
 def _timm_repository(transformers: Any, name: str, config: Any, resolution: Resolution | None) -> Classifier:
     """timm saves its own repositories. transformers saves a fine-tune of one with other names inside."""
+    from timm.data import resolve_data_config
+
+    from advdim.models.loaders.timm import load_timm, timm_classifier
+
     if not config.architectures:
         return load_timm(f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}", None, resolution)
     network = _trained(transformers.AutoModelForImageClassification, name).timm_model

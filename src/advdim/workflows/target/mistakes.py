@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from scipy.special import bdtrc
 
 from advdim.analysis import chance
@@ -90,6 +89,8 @@ def _other_orders(setup: Setup, labels: list[int], predictions: list[int]) -> It
     guesses = [max(sorted(vote), key=vote.__getitem__, default=outputs) for vote in others]
     advice = "class order (see --classes): with each output taken for the class that it mostly says"
     if len(label_of) == outputs <= MOST_LISTED:
+        from scipy.optimize import linear_sum_assignment  # slow to import, and few runs get this far
+
         counts = [[votes.get(output, Counter())[y] for y in range(outputs)] for output in range(outputs)]
         order = linear_sum_assignment(counts, maximize=True)[1].tolist()
         advice = f"class order: with --classes {','.join(label_of[y] for y in order)}"
