@@ -14,7 +14,7 @@ def show(axes: Axes, pixels: np.ndarray, title: str) -> None:
     if len(pixels) != 3:
         pixels = pixels.mean(0, keepdims=True)
     axes.imshow(pixels.transpose(1, 2, 0).clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="none")
-    axes.set_title(title, fontsize=8)
+    axes.set_title(title, fontsize=8, y=1)  # to find a place itself, a title would lay out the hidden ticks
     axes.set_axis_off()
 
 

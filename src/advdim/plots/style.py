@@ -14,6 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
+from advdim.plots import fonts
+
+fonts.register()
+
 RC: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -26,7 +30,7 @@ RC: Any = {
     "axes.axisbelow": True,
     "lines.linewidth": 1.4,
     "lines.markersize": 4,
-    "pdf.fonttype": 42,
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse the default Type 3
 }
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 STROKES = (("-", "o"), ("--", "s"), ("-.", "^"), (":", "D"))
@@ -45,7 +49,13 @@ class ShownFigure(Figure):
 
 
 def applied() -> AbstractContextManager[None]:
-    return matplotlib.style.context(["default", RC])
+    in_report = matplotlib.rcParams["font.family"] == fonts.FAMILIES
+    return for_report() if in_report else matplotlib.style.context(["default", RC])
+
+
+def for_report() -> AbstractContextManager[None]:
+    """With the cut font. A figure that a user may edit keeps the whole one: mathtext has no fallback."""
+    return matplotlib.style.context(["default", RC, {"font.family": fonts.FAMILIES}])
 
 
 def panels(

@@ -123,12 +123,13 @@ def _draw_all(plots: list[Plot], folder: Path) -> tuple[dict[str, list[Path]], d
 
 def _draw(plot: Plot, folder: Path) -> list[Path]:
     paths = [folder / f"{plot.name}.{suffix}" for suffix in ("pdf", "png")]
-    with style.applied(), warnings.catch_warnings():
+    with style.for_report(), warnings.catch_warnings():
         # A glyph that the font lacks, or a panel with nothing to show, is no reason to alarm the user.
         warnings.simplefilter("ignore", UserWarning)
         figure = plot.draw()
         for path in paths:
             with storage.atomic(path) as scratch:
                 figure.savefig(scratch, dpi=200)
-            figure.set_layout_engine("none")  # the second format keeps the first one's layout
+            # The second format keeps the first one's layout. The engine "none" would cost a trial drawing.
+            figure.set_layout_engine(None)
     return paths
