@@ -40,6 +40,23 @@ sys.modules["torch.ao.nn.quantized"] = None
 import advdim
 assert advdim.attack(lambda images: images.mean((2, 3)), torch.rand(2, 3, 4, 4)).distance.isfinite().all()
 """
+PLAIN_MEASURE = """
+import gc, sys
+from advdim import cli
+
+sys.argv = ["advdim", "measure", {model!r}, {photos!r}, "--resolutions", "8", "--out", {out!r}]
+try:
+    cli.main()
+except SystemExit as stop:
+    assert stop.code == 0
+assert gc.isenabled() and gc.get_freeze_count()
+
+import advdim.workflows.export, advdim.workflows.harden.work, advdim.workflows.localize.work
+import advdim.workflows.study.estimate, advdim.workflows.study.work, advdim.workflows.subspace.work
+
+slow = sys.modules.keys() & {{"timm", "torchvision", "torch._dynamo", "scipy.optimize", "scipy.stats"}}
+assert not slow, slow
+"""
 # A process of its own, since no public call unpins a precision.
 PRECISIONS = """
 import torch
@@ -97,6 +114,13 @@ def test_a_script_whose_loader_has_workers_is_told_of_the_guard(tmp_path):
 def test_a_float_model_needs_no_quantized_types(tmp_path):
     done = run_script(tmp_path, WITHOUT_INT8)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_plain_model_needs_neither_timm_nor_torchvision(color_model, few_photos, tmp_path):
+    script = PLAIN_MEASURE.format(model=color_model, photos=str(few_photos), out=str(tmp_path / "run"))
+    done = run_script(tmp_path, script)
+    assert done.returncode == 0, done.stderr
+    assert "leaked" not in done.stderr  # as a library may say at exit, of what the collector left alone
 
 
 def test_precisions_are_left_as_they_were_and_still_follow_their_parents(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from advdim import __version__
+from advdim import __version__, startup
 from advdim.cli import (
     bounds,
     dataset,
@@ -100,6 +100,7 @@ def _status(arguments: list[str]) -> int | None:
 
 
 def main() -> None:
+    startup.own_the_process()
     with errors.console():
         status = _status(_with_ray_address(sys.argv[1:]))
         if status == errors.INTERRUPTED:

@@ -9,6 +9,7 @@ import typer
 
 from advdim.cli.errors import FAILED
 from advdim.errors import InputError
+from advdim.startup import loading_libraries
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -44,8 +45,10 @@ def quietly(name: str, *arguments: Any, **options: Any) -> Any:
     from advdim import progress
 
     with redirect_stdout(sys.stderr), progress.shown():
+        with loading_libraries():
+            workflow = getattr(advdim, name)
         try:
-            return getattr(advdim, name)(*arguments, **options)
+            return workflow(*arguments, **options)
         except SystemExit as stop:  # its status 0 would pass for the gate's
             raise InputError(f"Your code called exit({stop.code!r}).") from stop
 

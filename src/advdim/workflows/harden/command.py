@@ -10,6 +10,7 @@ from advdim.runs.folder import claimed
 from advdim.runs.run import Run
 from advdim.settings.common import validated
 from advdim.settings.typed import show_budget
+from advdim.startup import loading_libraries
 from advdim.workflows.arguments import named
 from advdim.workflows.harden.settings import HardenSettings
 from advdim.workflows.place import photo_paths, run_folder
@@ -23,9 +24,10 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
     budget = f"{settings.norm}-{show_budget(settings.eps).replace('/', '-')}"
     folder = run_folder("harden", settings.out, *sources, settings.images, budget)
 
-    from advdim.training.trainable import check_trainable
-    from advdim.workflows.harden.work import harden_into
-    from advdim.workflows.target.preparing import prepared
+    with loading_libraries():
+        from advdim.training.trainable import check_trainable
+        from advdim.workflows.harden.work import harden_into
+        from advdim.workflows.target.preparing import prepared
 
     everything = settings.model_copy(update={"split": "all", "limit": None})
     with prepared(everything, model, images, labels, transform, spare=0) as target:

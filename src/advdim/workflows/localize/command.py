@@ -6,6 +6,7 @@ from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run
 from advdim.settings.common import validated
+from advdim.startup import loading_libraries
 from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.localize.settings import LocalizeSettings
 from advdim.workflows.place import photo_paths, run_folder
@@ -16,7 +17,8 @@ def run_localize(images: Any, **options: Any) -> Run:
     settings = validated(LocalizeSettings, options | {"images": name_of_images(images)})
     folder = run_folder("localize", settings.out, settings.images)
 
-    from advdim.workflows.localize import work as localizing
+    with loading_libraries():
+        from advdim.workflows.localize import work as localizing
 
     with from_memory(images, settings) as given:
         collection, resolutions = localizing.checked(settings, given)

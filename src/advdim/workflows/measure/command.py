@@ -10,6 +10,7 @@ from advdim.runs.gate import open_baseline
 from advdim.runs.run import Run
 from advdim.runs.verdict import withdraw
 from advdim.settings.common import OUTSIDE, validated
+from advdim.startup import loading_libraries
 from advdim.workflows.arguments import name_of_images, named
 from advdim.workflows.measure.models import by_name, folder_names
 from advdim.workflows.measure.settings import MeasureSettings
@@ -51,10 +52,11 @@ def measure(
         checked.append((name, settings, module, transform))
     baseline = open_baseline(settings, folder)
 
-    from advdim.jobs.attacking import TUNING_IMAGES
-    from advdim.jobs.cluster import pool_for
-    from advdim.workflows.measure.work import measure_into
-    from advdim.workflows.target.preparing import Candidate, prepared_together
+    with loading_libraries():
+        from advdim.jobs.attacking import TUNING_IMAGES
+        from advdim.jobs.cluster import pool_for
+        from advdim.workflows.measure.work import measure_into
+        from advdim.workflows.target.preparing import Candidate, prepared_together
 
     candidates, spare = [Candidate(*parts) for parts in checked], TUNING_IMAGES * (settings.step == "tune")
     with (

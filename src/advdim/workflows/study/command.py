@@ -8,6 +8,7 @@ import pandas as pd
 from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import WORK, Run
+from advdim.startup import loading_libraries
 from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.place import photo_paths, run_folder
 from advdim.workflows.study.settings import study_settings, with_names
@@ -26,10 +27,11 @@ def run_study(source: Any, **options: Any) -> Run:
     settings = study_settings(name_of_images(source), options)
     folder = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml"))
 
-    from advdim.data.ladder import build_ladder
-    from advdim.jobs.cluster import pool_for
-    from advdim.workflows.study import work as study
-    from advdim.workflows.study.plan import Plan
+    with loading_libraries():
+        from advdim.data.ladder import build_ladder
+        from advdim.jobs.cluster import pool_for
+        from advdim.workflows.study import work as study
+        from advdim.workflows.study.plan import Plan
 
     with from_memory(source, settings) as given:
         settings, device, collection, resolutions, code = study.checked(settings, given, objects)
@@ -50,10 +52,11 @@ def plan_study(source: Any, **options: Any) -> pd.DataFrame:
     settings = study_settings(name_of_images(source), options)
     work = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml")) / WORK
 
-    from advdim.data.ladder import foreseen_ladder
-    from advdim.workflows.study import work as study
-    from advdim.workflows.study.estimate import estimate
-    from advdim.workflows.study.plan import Plan
+    with loading_libraries():
+        from advdim.data.ladder import foreseen_ladder
+        from advdim.workflows.study import work as study
+        from advdim.workflows.study.estimate import estimate
+        from advdim.workflows.study.plan import Plan
 
     with from_memory(source, settings) as given:
         settings, device, collection, resolutions, code = study.checked(settings, given, objects)

@@ -7,6 +7,7 @@ from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run
 from advdim.settings.common import validated
+from advdim.startup import loading_libraries
 from advdim.workflows.arguments import named
 from advdim.workflows.place import photo_paths, run_folder
 from advdim.workflows.subspace.settings import SubspaceSettings
@@ -18,9 +19,10 @@ def run_subspace(model: Any, images: Any, labels: Any = None, **options: Any) ->
     settings = validated(SubspaceSettings, options)
     folder = run_folder("subspace", settings.out, settings.model, settings.weights or "", settings.images)
 
-    from advdim.workflows.subspace import work as subspace
-    from advdim.workflows.target.preparing import prepared
-    from advdim.workflows.target.reuse import source_key
+    with loading_libraries():
+        from advdim.workflows.subspace import work as subspace
+        from advdim.workflows.target.preparing import prepared
+        from advdim.workflows.target.reuse import source_key
 
     with prepared(settings, model, images, labels, transform, spare=subspace.FITTING_IMAGES) as target:
         rungs = subspace.rungs_of(settings, target)
