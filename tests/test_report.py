@@ -97,19 +97,3 @@ def test_curves_far_apart_get_a_log_axis_and_long_names_stay_apart():
     near, far = Curve(np.linspace(0, 1, 20)), Curve(np.linspace(0, 1000, 20))
     assert [accuracy_figure(c, "l2").axes[0].get_xscale() for c in ([near], [near, far])] == ["linear", "log"]
     assert len(set(style.distinct([f"v{n}/{'x' * 60}.pt2" for n in (1, 2)]).values())) == 2
-
-
-def lettered(look, suffix):
-    with look():
-        figure, picture = Figure((4, 1)), io.BytesIO()
-        figure.text(0, 0.7, "AVATAR → fifty cafés… λ Жук Ω cafe\u0301")  # kerned, joined, and beyond the cut
-        figure.text(0, 0.4, r"$\mathdefault{10^{-3}}$")
-        figure.text(0, 0.1, "Bold", weight="bold")
-        figure.savefig(picture, format=suffix)
-    return picture.getvalue()
-
-
-def test_the_cut_font_looks_like_the_whole_and_is_embedded_as_truetype():
-    assert lettered(style.for_report, "png") == lettered(style.applied, "png")
-    pdf = lettered(style.for_report, "pdf")
-    assert b"/FontFile2" in pdf and b"/Type3" not in pdf

@@ -14,10 +14,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
-from advdim.plots import fonts
-
-fonts.register()
-
 RC: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -49,13 +45,7 @@ class ShownFigure(Figure):
 
 
 def applied() -> AbstractContextManager[None]:
-    in_report = matplotlib.rcParams["font.family"] == fonts.FAMILIES
-    return for_report() if in_report else matplotlib.style.context(["default", RC])
-
-
-def for_report() -> AbstractContextManager[None]:
-    """With the cut font. A figure that a user may edit keeps the whole one: mathtext has no fallback."""
-    return matplotlib.style.context(["default", RC, {"font.family": fonts.FAMILIES}])
+    return matplotlib.style.context(["default", RC])
 
 
 def panels(

@@ -123,7 +123,7 @@ def _draw_all(plots: list[Plot], folder: Path) -> tuple[dict[str, list[Path]], d
 
 def _draw(plot: Plot, folder: Path) -> list[Path]:
     paths = [folder / f"{plot.name}.{suffix}" for suffix in ("pdf", "png")]
-    with style.for_report(), warnings.catch_warnings():
+    with style.applied(), warnings.catch_warnings():
         # A glyph that the font lacks, or a panel with nothing to show, is no reason to alarm the user.
         warnings.simplefilter("ignore", UserWarning)
         figure = plot.draw()
