@@ -2,9 +2,9 @@
 
     python benchmarks/attacks.py DATA NETWORKS... [--effort quick] [--count N...] [--only TEXT]
 
-docs/performance.md describes DATA and NETWORKS. A failure is an infinite distance. The reference is the peer
-with the fewest failures and then the smallest geometric-mean distance. Ratios leave out the images on which
-it failed, which favors it. A peer takes the same time for every image, so it attacks only the first
+docs/performance.md describes DATA and NETWORKS. A failure is an infinite distance. Ratios leave out the
+images on which a peer failed, which favors it, and the reference is the peer that then does best against
+advdim. A peer takes the same time for every image, so it attacks only the first
 --peer-count, after a warm-up, and its time is scaled. advdim attacks them all, with no warm-up.
 Quick effort stands beside peers of 100 steps, and the other efforts beside peers of 1,000.
 """
@@ -20,7 +20,7 @@ import pandas as pd
 import peers
 import torch
 from torch import Tensor
-from workloads import Workload, geometric_mean
+from workloads import Workload, geometric_mean, ratio_to, tightest
 
 from advdim import devices
 from advdim.bounds.quantile import quantile
@@ -61,11 +61,7 @@ SUITE = {
 
 
 def compared(results: dict[str, tuple[Tensor, float]], among: list[str]) -> list[dict[str, Any]]:
-    def rank(name: str) -> tuple[int, float]:
-        distance = results[name][0]
-        return int(distance.isinf().sum()), geometric_mean(distance[distance.isfinite()])
-
-    best = min(among, key=rank)
+    best = tightest(results["advdim"][0], {name: results[name][0] for name in among})
     reference, seconds = results[best]
     least = torch.stack([distance[: len(reference)] for distance, _ in results.values()]).amin(0)
     return [
@@ -73,7 +69,7 @@ def compared(results: dict[str, tuple[Tensor, float]], among: list[str]) -> list
             "attack": name,
             "reference": best,
             "failed": int(distance.isinf().sum()),
-            "distance": geometric_mean((distance[: len(reference)] / reference)[reference.isfinite()]),
+            "distance": ratio_to(reference, distance),
             "worst": float((distance[: len(reference)] / least).nan_to_num(1).max()),
             "mse90": (quantile(distance[: len(reference)], 0.9).value / quantile(reference, 0.9).value) ** 2,
             "seconds": spent,

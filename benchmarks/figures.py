@@ -13,7 +13,7 @@ from pathlib import Path
 import peers
 import torch
 from suite import cifar, workload
-from workloads import Workload, arguments, geometric_mean
+from workloads import Workload, arguments, ratio_to, tightest
 
 import advdim
 
@@ -58,11 +58,8 @@ def row(work: Workload, norm: str) -> list[str]:
     cells.append(f"{(distance / torch.stack(others).amin(0)).max():.2f}")
     cells.append(f"{result.steps.float().mean():.0f}" + (" (loose)" if result.loose else ""))
     if theirs:
-        found, spent = min(
-            theirs.values(),
-            key=lambda one: (int(one[0].isinf().sum()), geometric_mean(one[0][one[0].isfinite()])),
-        )
-        cells += [f"{geometric_mean((distance / found)[found.isfinite()]):.3f}", f"{spent / seconds:.1f}"]
+        found, spent = theirs[tightest(distance, {name: found for name, (found, _) in theirs.items()})]
+        cells += [f"{ratio_to(found, distance):.3f}", f"{spent / seconds:.1f}"]
     return cells
 
 

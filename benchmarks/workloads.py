@@ -42,6 +42,17 @@ def geometric_mean(values: Tensor) -> float:
     return float(values.double().log().mean().exp())
 
 
+def ratio_to(peer: Tensor, distance: Tensor) -> float:
+    """On the images that the peer has attacked and fooled."""
+    return geometric_mean((distance[: len(peer)] / peer)[peer.isfinite()])
+
+
+def tightest(ours: Tensor, peers: dict[str, Tensor]) -> str:
+    """The peer that does best against these distances."""
+    able = [name for name, distance in peers.items() if distance.isfinite().any()] or list(peers)
+    return max(able, key=lambda name: ratio_to(peers[name], ours))
+
+
 @dataclass
 class Workload:
     """Correctly classified images. With `targeted`, each has a random other class as its goal."""

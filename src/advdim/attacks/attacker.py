@@ -12,6 +12,7 @@ from advdim import devices
 from advdim.attacks.algorithms.registry import Method, resolve_method
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.diagnosis import diagnose
+from advdim.attacks.diagnostics.randomness import averaged
 from advdim.attacks.diagnostics.repairs import Gradient
 from advdim.attacks.engine.copies import Copies, copies_of
 from advdim.attacks.engine.queue import Engine
@@ -29,7 +30,8 @@ from advdim.models.adapters import adapted
 from advdim.models.contract import Model, evaluating
 
 PROBE_SEED = 0x5EED_D1A6  # not a seed that people use, or the probe's noise could be their own first image
-CLEAN_DRAWS = 256  # over which a random model's logits are averaged
+CLEAN_DRAWS, CLOSE_DRAWS = 16, 256  # over which a random model's logits are averaged; more in a close race
+CLOSE = 1.0  # deviations of one draw, which are four of the first mean
 OFF_GRID = 1e-6  # an image this near to an 8-bit one is that one
 
 
@@ -88,13 +90,15 @@ class Attacker:
         }
 
     def logits(self, images: Tensor) -> Tensor:
-        draws = CLEAN_DRAWS if self.diagnosis.random else 1
-
-        def mean(x: Tensor) -> Tensor:  # separate calls: some models draw once for a whole batch
-            return torch.stack([self.reference(x) for _ in range(draws)]).mean(0)
-
         with self.holding(0):
-            return self.engine.map(mean, images)
+            if not self.diagnosis.random:
+                return self.engine.map(self.reference, images)
+            logits = self.engine.map(averaged(self.reference, CLEAN_DRAWS), images)
+            first, second = logits.topk(2).values.T
+            close = (first - second < CLOSE * self.diagnosis.deviation).nonzero()[:, 0]
+            if len(close):
+                logits[close] = self.engine.map(averaged(self.reference, CLOSE_DRAWS), images[close])
+            return logits
 
     def clean_logits(self, images: Tensor, *, box: bool = True) -> Tensor:
         """Of any number of images as the caller holds them, and on their device."""

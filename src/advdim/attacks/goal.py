@@ -122,7 +122,9 @@ def linearize(model: Logits, point: Tensor) -> tuple[Tensor, Pullback]:
     def pullback(weights: Tensor) -> Tensor:
         if not logits.requires_grad:
             return torch.zeros_like(point)
-        (gradient,) = torch.autograd.grad(logits, point, scale * weights, materialize_grads=True)
+        with torch.enable_grad():  # as `grad_outputs`, the weights would make PyTorch import SymPy
+            total = (logits * (scale * weights)).sum()
+        (gradient,) = torch.autograd.grad(total, point, materialize_grads=True)
         divisor: Tensor | float = scale
         if scale != 1:  # what is left of a gradient that overflowed would mislead, so all of it goes
             divisor = per_image(torch.where(gradient.sum((1, 2, 3)).isfinite(), scale, torch.inf), point)

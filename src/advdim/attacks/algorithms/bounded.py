@@ -1,7 +1,6 @@
 """What the attacks inside a ball share: they keep their nearest miss, and a success shrinks the ball."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -35,6 +34,7 @@ class Inside(State):
     age: Tensor
     blur: Tensor  # of an ascent at its start, as a share of the ball's own
     stride: Tensor  # its first step, in radii
+    hope: Tensor  # the most margin that it may have left after its first steps, and still go on
     bias: Tensor  # (N, classes): the true logits less those of the copy, at the clean image
 
     @property
@@ -48,7 +48,7 @@ class Bounded:
     least: bool  # a success shrinks the ball a little. Otherwise the run starts over at the next budget
     depth: float = 0.0  # the share of the clean margin by which a half-precision copy must be fooled
     luck: float = 0.0  # the margin that a random model may lose by chance
-    passes: ClassVar[int] = 1  # through the model, in a step
+    passes: int = 1  # through the model, in a step
 
     def update(self, model: Logits, constraints: Constraints, s: Inside) -> None:
         raise NotImplementedError

@@ -1,5 +1,7 @@
 """Points to start a search from, other than the clean image."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,11 +9,9 @@ from advdim.attacks.engine.results import Results
 from advdim.attacks.rowwise import scaled, size, unit
 
 POOL = 256  # of the job's own images, among which one of another class is sought
-MADE, SIDES = (
-    4,
-    (1, 2, 4, 8),
-)  # where none will do: images of noise at each of these grains, and at the finest
+MADE, SIDES = 4, (1, 2, 4, 8)  # where none will do: so many of noise at each of these grains, and the finest
 PASSES = 7  # that bring a start back to the boundary
+DRAWS = 32  # at most, of a random model at each. A start may stay well past the boundary
 BLIND_RMS = 0.1  # of noise, for an image with no example to take its length from
 
 
@@ -29,6 +29,7 @@ def toward_other_classes(results: Results, rows: Tensor, *, nearest: bool = True
     The image is the `nearest` one, or else any. What is found is offered to the results too.
     """
     everything, line = results.problem, results.blank(rows)
+    line.verifier = replace(line.verifier, most_draws=DRAWS)
     problem, every = line.problem, slice(None, None, max(1, len(everything.x) // POOL))
     pool, logits = everything.x[every], everything.logits[every]
     if not problem.met_by(logits).any(1).all():

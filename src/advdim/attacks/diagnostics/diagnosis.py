@@ -11,6 +11,14 @@ from advdim.attacks.constraints.stairs import Stairs
 from advdim.attacks.diagnostics import masking, outputs
 from advdim.attacks.diagnostics.interception import Trace
 from advdim.attacks.diagnostics.outputs import DIFFERENT, apart, scale_of
+from advdim.attacks.diagnostics.randomness import (
+    MOST_DRAWS,
+    RANDOM,
+    averaged,
+    draws_needed,
+    margin_deviation,
+    one_by_one,
+)
 from advdim.attacks.diagnostics.repairs import Gradient, Gradients, hidden_8_bits, stairs_in
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.rowwise import dot, size
@@ -20,9 +28,6 @@ from advdim.limits import check_classes
 from advdim.models.contract import Logits, Model
 
 NUDGE = 0.01  # of the photo toward noise: off the walls of the box, and off the kinks of flat backgrounds
-RANDOM = 1e-4  # a change in the logits between equal passes that no rounding explains
-LOOKS = 8  # a model may be random only now and then
-SEARCH_DRAWS = 8  # over which a random model's gradient is averaged
 SUM_ERROR = 1.25e-9  # of float32 in a dot product, for each root of its length
 STRAIGHT = 1e-3  # the change in a gradient, up to which the model is linear
 UNSEEN_ACTIVATIONS = 100  # times the image, for a model whose own cannot be counted
@@ -36,6 +41,7 @@ class Diagnosis:
     logits: Tensor  # theirs
     squashed: bool  # the model returns probabilities
     deviation: float  # of a random model's margin from draw to draw; otherwise 0
+    draws: int  # over which its `surrogate` averages
     batch_dependent: bool
     jitter: float  # how far float32 rounding moves a logit from one batch size to another
     gradient: Gradient
@@ -88,12 +94,12 @@ def diagnose(
     trace, activations = _traced(model, probe[:1])
     wrap, squashed = (outputs.wrapper_for_labels if multi_label else outputs.wrapper_for)(model, trace, noise)
     reference, engine = wrap(model), engine_for(activations)
-    logits = _one_by_one(reference, probe)
+    logits = one_by_one(reference, probe)
     check_classes(logits.shape[1])
 
     wobble = float(apart(engine.map(reference, probe), logits).nan_to_num(0)[0])
-    unsteady = wobble > DIFFERENT or bool(apart(_one_by_one(reference, probe), logits).max() > RANDOM)
-    deviation = _deviation(reference, probe, logits) if unsteady else 0.0
+    unsteady = wobble > DIFFERENT or bool(apart(one_by_one(reference, probe), logits).max() > RANDOM)
+    deviation = margin_deviation(reference, probe, logits) if unsteady else 0.0
     jitter = 0.0 if unsteady else wobble * float(scale_of(logits)[0])
     if batch_dependent := unsteady and not deviation:
         engine = Engine((1,))
@@ -104,7 +110,7 @@ def diagnose(
     stairs = stairs_in(model, noise, smooth=bool(own.any())) if trace.rounding else None
     surrogate, gradient = gradients.repaired(own, trace, stairs)
     if gradient in (Gradient.BLOCKED, Gradient.BYPASSED) and not stairs:
-        stairs = hidden_8_bits(partial(_one_by_one, steady), probe)
+        stairs = hidden_8_bits(partial(one_by_one, steady), probe)
 
     masked = False
     if gradient not in (Gradient.MISLEADING, Gradient.MISSING):
@@ -115,13 +121,18 @@ def diagnose(
     if affine := plain and _straight(gradients, own):  # a long sum loses digits even where its total is small
         jitter = max(jitter, SUM_ERROR * float(size(own * probe).max()) * (32 + photo.numel() ** 0.5))
 
+    draws = MOST_DRAWS if deviation else 1
+    if deviation and not masked and gradient is not Gradient.MISSING:
+        draws = draws_needed(surrogate or reference, probe[:1], logits[:1], deviation)
+
     return Diagnosis(
         wrap=wrap,
-        surrogate=_averaged(surrogate or reference) if deviation else surrogate,
+        surrogate=averaged(surrogate or reference, draws) if deviation else surrogate,
         probe=probe,
         logits=logits,
         squashed=squashed,
         deviation=deviation,
+        draws=draws,
         batch_dependent=batch_dependent,
         jitter=jitter,
         gradient=gradient,
@@ -132,19 +143,6 @@ def diagnose(
         activations=activations,
         depthwise=trace.depthwise,
     ), engine
-
-
-def _one_by_one(model: Logits, images: Tensor) -> Tensor:
-    return torch.cat([model(image[None]) for image in images])
-
-
-def _deviation(model: Logits, probe: Tensor, logits: Tensor) -> float:
-    """Of the photo's margin from one pass to the next, or 0 if rounding explains all changes."""
-    looks = torch.stack([_one_by_one(model, probe) for _ in range(LOOKS)])
-    if not any(apart(look, logits).max() > RANDOM for look in looks):
-        return 0.0
-    margins = looks[:, 0, logits[0].topk(2).indices].diff().nan_to_num(0, 0, 0)
-    return max(float(margins.std()), RANDOM * float(scale_of(logits)[0]))
 
 
 def _straight(gradients: Gradients, own: Tensor) -> bool:
@@ -177,7 +175,3 @@ def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:
                 raise
             shape = "x".join(map(str, image.shape[1:]))
             raise InputError(f"The model fails on an image of shape {shape}: {first_line(error)}") from error
-
-
-def _averaged(model: Logits) -> Logits:
-    return lambda images: torch.stack([model(images) for _ in range(SEARCH_DRAWS)]).mean(0)

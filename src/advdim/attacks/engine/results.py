@@ -36,6 +36,7 @@ class Results:
     def __init__(self, problem: Problem, constraints: Constraints, ready: Ready) -> None:
         self.problem, self.constraints, self.ready, self.engine = problem, constraints, ready, ready.engine
         x = problem.x
+        self.verifier = ready.verifier
         self.rows = torch.arange(len(x), device=x.device)
         self.examples = x.clone()
         self.distance = x.new_full((len(x),), torch.inf)
@@ -103,7 +104,7 @@ class Results:
             wins = (claimed == least[rows]) & (claimed < self.distance[rows])
             first = torch.full_like(self.rows, len(rows)).scatter_reduce(0, rows[wins], places[wins], "amin")
             places = first[first < len(rows)]
-        rule, tried = LineSearch(self.ready.verifier, **line_search), rows[places]
+        rule, tried = LineSearch(self.verifier, **line_search), rows[places]
         found = self.run(
             rule,
             self.ready.reference,

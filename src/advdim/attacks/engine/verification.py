@@ -17,10 +17,7 @@ DEEP_MARGIN, AFFINE_MARGIN = 1e-5, 5e-7
 LEAST_LOGIT = 0.5  # logits near zero are differences of larger numbers
 JITTERS = 3  # times the change seen between batch sizes
 INSIDE = 0.1  # the share of a bracket that a secant step keeps clear of, so that the bracket shrinks
-FIRST_LEAP, LEAP_GROWTH = (
-    8,
-    4,
-)  # in nudges: the secant may lengthen a ray by this much, and more with each miss
+FIRST_LEAP, LEAP_GROWTH = 8, 4  # in nudges: the secant may lengthen a ray so much, and more with each miss
 # A tie has no margin to spare, and may be an accident of rounding. It counts if a ray this much shorter ties
 # too, as where scores are floored, saturated or quantized.
 TIE_STEP = 1e-3
@@ -54,6 +51,7 @@ class Verifier:
     share: float  # of the logits in play, by which an example must win
     jitter: float
     random: bool
+    most_draws: int = MOST_DRAWS
 
     def safety(self, scores: Tensor, label: Tensor) -> Tensor:
         """In play are the two best classes and the goal's. Others may be masked by any huge number."""
@@ -62,9 +60,7 @@ class Verifier:
         return 2 * (self.share * scale + JITTERS * self.jitter)
 
     def verdict(self, model: Logits, images: Tensor, problem: Problem, tally: Tally) -> Verdict:
-        verdict = (
-            self._vote(model, images, problem, tally) if self.random else _look(model, images, problem, tally)
-        )
+        verdict = (self._vote if self.random else _look)(model, images, problem, tally)
         margin = verdict.margin.nan_to_num(torch.inf)
         return verdict._replace(margin=torch.where(verdict.fooled, margin.clamp(max=0), margin.clamp(min=0)))
 
@@ -79,8 +75,8 @@ class Verifier:
         count = DRAWS * tally.looks
         share, error = tally.hits / count, 0.5 / count.sqrt()
         fooled = share >= 0.5 + SURE * error
-        hopeless = share + UNLIKELY * error < 0.5 + SURE * 0.5 / MOST_DRAWS**0.5
-        decided = fooled | hopeless | (count >= MOST_DRAWS)
+        hopeless = share + UNLIKELY * error < 0.5 + SURE * 0.5 / self.most_draws**0.5
+        decided = fooled | hopeless | (count >= self.most_draws)
         return Verdict(decided, fooled, tally.margin / tally.looks + problem.safety / 2)
 
 

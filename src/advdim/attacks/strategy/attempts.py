@@ -1,5 +1,6 @@
 """Attempts on images inside their balls, from their starts to their verified examples."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +15,6 @@ from advdim.attacks.algorithms.random_search import RandomSearch
 from advdim.attacks.algorithms.square import stripes
 from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.geometry import Iterate
-from advdim.attacks.diagnostics.diagnosis import SEARCH_DRAWS
 from advdim.attacks.engine.state import Found
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Problem, linearize
@@ -39,13 +39,15 @@ class Attempt(NamedTuple):
     origin: Origin = "clean"
     blur: float = 0.0  # of an ascent, as a share of the norm's `balls.BLUR`
     stride: float = ACROSS
+    hope: float = math.inf  # an ascent gives up if its first steps leave more than this share of the margin
 
 
 class Attempts:
     def __init__(self, standing: Standing) -> None:
         self.standing, self.results = standing, standing.results
         self.constraints = replace(self.results.constraints, stairs=None)  # the model rounds for itself
-        self.deviation = self.results.ready.diagnosis.deviation / SEARCH_DRAWS**0.5
+        diagnosis = self.results.ready.diagnosis
+        self.deviation = diagnosis.deviation / diagnosis.draws**0.5
 
     def ascend(self, rows: Tensor, attempts: Sequence[Attempt], *, exact: bool = False) -> None:
         """Projected gradient ascent. `exact` rules half precision out at a budget, where digits decide."""
@@ -54,12 +56,19 @@ class Attempts:
             network = self.results.ready.copies.exact if exact else self.fast
             self.run(Ascent, network, rows, attempts)
 
-    def query(self, rows: Tensor, attempts: Sequence[Attempt]) -> None:
-        """Random search, whose proposals fill the spare slots."""
+    def query(self, rows: Tensor, attempts: Sequence[Attempt], proposals: int) -> None:
+        """Random search, with so many `proposals` for an image in each step."""
         if len(rows := rows[self.standing.resisting()[rows]]):
-            self.run(RandomSearch, self.results.ready.copies.scores, rows, attempts)
+            self.run(RandomSearch, self.results.ready.copies.scores, rows, attempts, proposals)
 
-    def run(self, kind: type[Bounded], network: Network, rows: Tensor, attempts: Sequence[Attempt]) -> None:
+    def run(
+        self,
+        kind: type[Bounded],
+        network: Network,
+        rows: Tensor,
+        attempts: Sequence[Attempt],
+        passes: int = 1,
+    ) -> None:
         """All `attempts` of all `rows` go through the engine as one queue."""
         standing = self.standing
         if not (attempts := [attempt for attempt in attempts if attempt.rank < standing.rivals.shape[1]]):
@@ -68,8 +77,8 @@ class Attempts:
         origin = torch.cat([self.origin(attempt.origin, rows, radii[rows]) for attempt in attempts])
         order = standing.forecasts[rows].argsort(dim=1, stable=True)
         column = order[:, [attempt.rank for attempt in attempts]].T.flatten()
-        settings = radii.new_tensor([(attempt.steps, attempt.blur, attempt.stride) for attempt in attempts])
-        steps, blur, stride = settings.repeat_interleave(len(rows), 0).T
+        settings = radii.new_tensor([(one.steps, one.blur, one.stride, one.hope) for one in attempts])
+        steps, blur, stride, hope = settings.repeat_interleave(len(rows), 0).T
         radius, bias = radii[queue], self.bias(network, rows).repeat(len(attempts), 1)
         ball = Ball.of(self.constraints.norm, radius)
 
@@ -84,12 +93,13 @@ class Attempts:
                 age=torch.zeros_like(steps[at]),
                 blur=blur[at],
                 stride=stride[at],
+                hope=hope[at] * standing.clean[queue[at], column[at]],
                 bias=bias[at],
             )
 
-        rule = kind(ball, standing.figures.least, DEPTH[network.precision], LUCK * self.deviation)
-        found = self.results.run(rule, network, queue, start, self.constraints, rule.passes)
-        self.results.steps.index_add_(0, queue, rule.passes * found.steps)
+        rule = kind(ball, standing.figures.least, DEPTH[network.precision], LUCK * self.deviation, passes)
+        found = self.results.run(rule, network, queue, start, self.constraints, passes)
+        self.results.steps.index_add_(0, queue, passes * found.steps)
         forecast = standing.note(queue, column, radius, found)
         if standing.figures.least:
             self.offer_lengthened(queue, found, radius, forecast)
@@ -128,9 +138,8 @@ class Attempts:
                 change = self.standing.nearest(rows)
                 if self.constraints.norm != "linf":
                     return change
-                return scaled(
-                    change, over(radius, size(change, "linf")).clamp(max=1)
-                )  # a clip would flatten it
+                shrink = over(radius, size(change, "linf")).clamp(max=1)  # a clip would flatten it
+                return scaled(change, shrink)
 
     def inside(self, ball: Ball, x: Tensor, change: Tensor, radius: Tensor) -> Iterate:
         at = Iterate(change, torch.zeros_like(change), *self.constraints.room(x))

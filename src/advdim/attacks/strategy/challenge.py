@@ -22,6 +22,7 @@ FAR_OUT = 4.0  # times the usual distance for its clean margin: the search may h
 REACH = 1.5  # times a tactic's large gains: an image with a smaller gap gets it
 FREE_REACH = 2.5  # the same with no gradient, where gains come by luck and a sample sees few of the large
 LONGER_SAMPLE = 3  # at most, for a tactic that has already worked
+LEAST_SAMPLE = 2  # however small the job
 LEAST_WAVE = 12  # images that get a tactic before its gains are looked at again
 NOTICEABLE = 0.005  # a gain that luck in the last digits does not explain
 LINEAR_LENGTH = 0.5  # of each tactic, on a model for which the first search is all but exact
@@ -165,6 +166,7 @@ class Challenge:
         turn.due &= resisting
 
         sample = turn.tactic.sample if turn.level == 0 else min(turn.tactic.sample, LONGER_SAMPLE)
+        sample = min(sample, max(LEAST_SAMPLE, round(self.effort.sampled * len(gap))))
         lacking = sample - len(self.gains.of(turn.tactic.name, turn.level))
         loosest_first = -self.results.distance if standing.figures.least else gap
         chosen[sample_of(waiting.nonzero()[:, 0], loosest_first, lacking)] = True
@@ -177,11 +179,14 @@ class Challenge:
 
     def far_out(self, resisting: Tensor) -> Tensor:
         slowness = self.standing.estimate() / self.results.problem.clean_margin
-        return slowness > FAR_OUT * slowness.masked_fill(~resisting, torch.nan).nanmedian()
+        usual = slowness.masked_fill(~resisting, torch.nan).nanmedian()
+        return slowness > usual * FAR_OUT / min(1, self.effort.nearness)
 
     def reach(self, turn: Turn) -> float:
         """The largest gap that is worth the tactic."""
         large = self.gains.large(turn.tactic.name, turn.level)
+        if self.standing.figures.least and large < self.effort.moves:
+            return 0.0
         return FREE_REACH * large if turn.tactic.gradient_free else REACH * large / math.sqrt(turn.length)
 
     def matters(self, turn: Turn) -> bool:

@@ -9,7 +9,6 @@ from advdim.attacks.algorithms.square import Square
 from advdim.attacks.engine.results import Results
 from advdim.attacks.strategy.attempts import Attempt, Attempts
 from advdim.attacks.strategy.efforts import EFFORTS, Level
-from advdim.attacks.strategy.standing import RIVALS
 
 LENGTHS = {  # each is about the shortest that is as tight as the best 100-step peer
     "l2": Effort(4, 40, rivals=2),
@@ -29,9 +28,9 @@ SHORT_RESCUE = [Start("noise", Effort(16, decay=0.15, blur=3.0)), Start("other c
 LONG_RESCUE = [Start("noise", Effort(80, decay=0.15, blur=3.0)), Start("other class", Effort(50))]
 RESCUE_QUERIES = 2500
 
-FIRST = [Attempt(0, 10)]  # enough for most of the images that can be fooled within a budget
-EVERY_RIVAL = [Attempt(0, 30, blur=1), *(Attempt(rank, 8, blur=0.5) for rank in range(1, RIVALS + 1))]
-RIVALS_GAP = 0.5  # further from the budget, no other class has been seen to close the gap
+FIRST_STEPS = 10  # of ascent: enough for most of the images that can be fooled within a budget
+RIVAL_STEPS, RIVAL_BLUR = 8, 0.5  # toward each single class
+FAR_HOPE = 0.4  # an image far from the budget is only checked for a class that the first ascent overlooked
 
 
 def search(attempts: Attempts, rows: Tensor, effort: Level) -> None:
@@ -54,8 +53,16 @@ def least_distances(restarts: Restarts, rows: Tensor, effort: Level) -> None:
 
 def within_budgets(attempts: Attempts, rows: Tensor, effort: Level) -> None:
     standing, results, constraints = attempts.standing, attempts.results, attempts.results.constraints
-    attempts.ascend(rows, FIRST)
-    attempts.ascend(rows[standing.gap()[rows] <= min(1, RIVALS_GAP * effort.nearness)], EVERY_RIVAL)
+    attempts.ascend(rows, [Attempt(0, FIRST_STEPS, hope=effort.hope)])
+
+    def toward(rivals: int, hope: float) -> list[Attempt]:
+        return [Attempt(rank, RIVAL_STEPS, blur=RIVAL_BLUR, hope=hope) for rank in range(1, rivals + 1)]
+
+    smoothed = [Attempt(0, effort.smoothed_steps, blur=1, hope=effort.hope)]
+    near = standing.gap()[rows] <= effort.rivals_gap
+    attempts.ascend(rows[near], smoothed + toward(effort.rivals_of_near, effort.hope))
+    attempts.ascend(rows[~near], toward(effort.rivals_of_far, FAR_HOPE))
+
     # Here the minimum-norm search is exact, or finds examples that ascents miss.
     if results.ready.diagnosis.affine or constraints.stairs or constraints.norm in ("l1", "l0"):
         resisting = rows[standing.resisting()[rows]]

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from advdim.attacks.algorithms.random_search import PROPOSALS
 from advdim.attacks.engine.results import Results
 from advdim.attacks.rowwise import size
 from advdim.attacks.strategy.attempts import Attempt, Attempts
@@ -10,7 +9,7 @@ from advdim.attacks.strategy.figures import Figures
 from advdim.attacks.strategy.standing import Standing
 
 IMAGES, RADIUS = 3, 0.9  # the most robust-looking, at this share of their distance
-QUERIES = 48  # enough to catch gross masking
+STEPS, PROPOSALS = 6, 8  # enough to catch gross masking
 
 
 def outdone(results: Results, rows: Tensor) -> bool:
@@ -22,7 +21,7 @@ def outdone(results: Results, rows: Tensor) -> bool:
     norm = "linf" if results.constraints.norm == "linf" else "l2"
     trial = results.blank(rows, norm=norm)
     trial.distance = RADIUS * size(results.delta(rows), norm)
-    Attempts(Standing(trial, Figures())).query(trial.rows, [Attempt(0, QUERIES / PROPOSALS, "stripes")])
-    results.spot_check.update(spot_checked=len(rows), spot_queries=QUERIES * len(rows))
+    Attempts(Standing(trial, Figures())).query(trial.rows, [Attempt(0, STEPS, "stripes")], PROPOSALS)
+    results.spot_check.update(spot_checked=len(rows), spot_queries=STEPS * PROPOSALS * len(rows))
     found = size(trial.delta(trial.rows), results.constraints.norm)
     return bool(((found > 0) & (found < results.distance[rows])).any())

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.base import LEAST_QUERIES
 from advdim.attacks.algorithms.hopskipjump import HopSkipJump
-from advdim.attacks.algorithms.random_search import PROPOSALS
 from advdim.attacks.algorithms.restarts import Restarts, Start
 from advdim.attacks.algorithms.schedule import Effort
 from advdim.attacks.strategy.attempts import Attempt, Attempts
@@ -15,6 +14,8 @@ from advdim.attacks.strategy.attempts import Attempt, Attempts
 type Run = Callable[[Attempts, Tensor, float], None]  # on some rows, with a factor on its length
 GENTLE = 0.15  # the decay of a restart, which should keep most of where it began
 QUERIES = 128  # at the first length, for a search with no gradient
+# For an image in one step of random search. In a long run few of them help, so many can be tried at once.
+PROPOSALS, MORE_PROPOSALS, LONG = 8, 16, 4
 
 
 class Tactic(NamedTuple):
@@ -48,11 +49,12 @@ def ascents(*runs: Attempt, exact: bool = False) -> Run:
 
 def random_search(attempts: Attempts, rows: Tensor, length: float) -> None:
     """It starts from the best that gradients found, so any gain shows what they miss."""
-    steps = length * QUERIES / PROPOSALS
+    proposals = PROPOSALS if length < LONG else MORE_PROPOSALS
+    steps = length * QUERIES / proposals
     runs = [Attempt(0, steps, "nearest")]
     if attempts.results.ready.diagnosis.blind:  # then their best may face the wrong class
         runs += [Attempt(rank, steps / 2, "stripes") for rank in (1, 2, 3)]
-    attempts.query(rows, runs)
+    attempts.query(rows, runs, proposals)
 
 
 def boundary_walk(attempts: Attempts, rows: Tensor, length: float) -> None:
