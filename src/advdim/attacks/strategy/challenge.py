@@ -75,7 +75,7 @@ class Challenge:
         history = [self.results.distance.clone()]
         for _ in range(self.effort.rounds):
             by_merit = sorted(self.turns.values(), key=lambda turn: turn.merit, reverse=True)
-            goes_on = [self.give(turn) for turn in by_merit]
+            goes_on = [self.exhaust(turn) for turn in by_merit]
             falling = self.standing.figures.fell(history[-1], self.results.distance, self.effort.moves)
             history.append(self.results.distance.clone())
             if not (falling or any(goes_on) or any(turn.due.any() for turn in by_merit)):
@@ -89,6 +89,13 @@ class Challenge:
             settled=not falling,
             tactics=self.gains.table,
         )
+
+    def exhaust(self, turn: Turn) -> bool:
+        """While a tactic lowers the typical image, it goes on. Others would only share the same gain."""
+        while True:
+            level, goes_on = turn.level, self.give(turn)
+            if turn.level == level or not self.matters(turn.tactic, level):
+                return goes_on
 
     def give(self, turn: Turn) -> bool:
         """Give a tactic to every image that it may move. Returns whether it has earned a longer run."""
@@ -113,8 +120,9 @@ class Challenge:
             gained.mean(),
         )
 
-        matters = self.matters(turn)
-        if self.effort.persists and (matters or self.gains.typical(name, turn.level) > LEAP):
+        matters = self.matters(turn.tactic, turn.level)
+        misled = matters and turn.tactic is not REFINE  # a gain of that one says only that it stopped early
+        if self.effort.persists and (misled or self.gains.typical(name, turn.level) > LEAP):
             self.standing.rough = True
         if matters:
             results.findings["spot_check" if turn.tactic.gradient_free else "audit"] = int(self.open.sum())
@@ -174,7 +182,9 @@ class Challenge:
 
     def next_wave(self, turn: Turn, most: int) -> Tensor:
         gap, waiting = self.standing.gap(), turn.waiting & self.standing.resisting()
-        rows = (waiting if self.matters(turn) else waiting & (gap < self.reach(turn))).nonzero()[:, 0]
+        if not self.matters(turn.tactic, turn.level):
+            waiting &= gap < self.reach(turn)
+        rows = waiting.nonzero()[:, 0]
         return rows[gap[rows].argsort(stable=True)[:most]]
 
     def far_out(self, resisting: Tensor) -> Tensor:
@@ -189,13 +199,13 @@ class Challenge:
             return 0.0
         return FREE_REACH * large if turn.tactic.gradient_free else REACH * large / math.sqrt(turn.length)
 
-    def matters(self, turn: Turn) -> bool:
+    def matters(self, tactic: Tactic, level: int) -> bool:
         """Whether every image should get it: all distances are reported, and it lowers the typical one.
 
         A longer run must gain more, unless the model leaves no other way.
         """
-        cost = 1 if self.results.ready.diagnosis.blind else turn.length
-        typical = self.gains.typical(turn.tactic.name, turn.level)
+        cost = 1 if self.results.ready.diagnosis.blind else tactic.lengths[level]
+        typical = self.gains.typical(tactic.name, level)
         return self.standing.figures.least and typical > cost * self.effort.matters
 
     def promising(self, turn: Turn) -> bool:
