@@ -5,9 +5,9 @@ No graph may end before the others: destroying one frees cuBLAS's workspace, whi
 
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ from advdim.errors import first_line
 
 WAIT_WARNING = "called a synchronizing CUDA operation"  # PyTorch's words
 log = logging.getLogger(__name__)
+# A job has its stream to itself, so that the end of one inside it or beside it frees no workspace of its own.
+# Streams are used again, since cuBLAS keeps a workspace for each that it has seen.
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Graphs:
@@ -26,6 +29,7 @@ class Graphs:
         self._refused = False
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._pool: Any = None
+        self._stream: Any = None
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -45,12 +49,17 @@ class Graphs:
                 graph.reset()
             self._graphs, self._pool = [], None  # a pool with no graph left cannot be used again
             torch.cuda.empty_cache()  # or each job would leave its pool on the card
+        if self._stream is not None:
+            _idle_streams[self._stream.device].append(self._stream)
+            self._stream = None
 
     def record(self, work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph | None:
         """`torch.cuda.graph` would also empty the allocator's cache, which costs more than the recording."""
         if self._refused:
             return None
-        stream = _side_stream(device)
+        if self._stream is None:
+            self._stream = _idle_stream(device)
+        stream = self._stream
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()
             _give_workspace(stream, device)
@@ -72,10 +81,11 @@ class Graphs:
         return graph
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all recordings, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    try:
+        return _idle_streams[device].pop()
+    except IndexError:
+        return torch.cuda.Stream(device)
 
 
 def _give_workspace(stream: torch.cuda.Stream, device: torch.device) -> None:
