@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FunctionType
 
 import torch
@@ -58,7 +59,10 @@ def copies_of(model: Model, diagnosis: Diagnosis, engine: Engine, attacks: int) 
         plain, exact = attempt("Folding", lambda: maker.folded(model)) or (model, maker.whole(model))
         fast = attempt("Half precision", lambda: maker.halved(plain, exact)) or exact
         fast, scores = attempt("Compilation", lambda: maker.compiled(fast)) or fast, exact
-    return Copies(fast, exact, Network(lambda images: engine.map(scores, images), scores.recordable))
+    # A model with a twin answers queries itself, so it may wait for the host where its gradient does not.
+    query, probe = partial(engine.map, scores), diagnosis.probe
+    queries_recordable = scores.recordable and recordable(lambda: query(probe), probe.device)
+    return Copies(fast, exact, Network(query, queries_recordable))
 
 
 def attempt[T](name: str, build: Callable[[], T]) -> T | None:
