@@ -3,25 +3,42 @@
 import copy
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx2pytorch
 import onnxruntime
+import torch
 from onnx import ModelProto, numpy_helper
-from torch import nn
+from torch import Tensor, nn
 
 from advdim.models.contract import Rounded
+
+# Their second input is a shape or a list of axes, which the converter reads number by number.
+SHAPED = ("Reshape", "Expand", "Squeeze", "Unsqueeze", "Split", "Pad", "ReduceMean", "ReduceSum", "ReduceMax")
 
 
 def converted(model: ModelProto) -> nn.Module:
     # It warns in every pass, of nothing that a user can change. Its result is checked instead.
     warnings.filterwarnings("ignore", module="onnx2pytorch")
     module = onnx2pytorch.ConvertModel(_folded(model))
-    for node in module.onnx_model.graph.node:
+    graph = module.onnx_model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
         if node.op_type == "Round":
             setattr(module, module.mapping[node.output[0]], Rounded())
+        elif node.op_type in SHAPED and len(node.input) > 1 and node.input[1] in constants:
+            shape = torch.tensor(numpy_helper.to_array(constants[node.input[1]]))
+            operator = getattr(module, module.mapping[node.output[0]])
+            operator.register_forward_pre_hook(partial(_with_shape, shape))
     return module.eval().requires_grad_(False)
+
+
+def _with_shape(shape: Tensor, operator: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`shape` stays on the host. Reading the converter's own from a GPU would rule out CUDA graphs."""
+    return (inputs[0], shape, *inputs[2:])
 
 
 def _folded(model: ModelProto) -> ModelProto:
