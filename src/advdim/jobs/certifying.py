@@ -8,14 +8,13 @@ import pandas as pd
 import torch
 
 from advdim.attacks.engine.sizes import largest_chunk
-from advdim.attacks.inputs import as_float
 from advdim.data.collection import Photo
 from advdim.jobs.job import Job, job_folder
 from advdim.jobs.workbench import Subject, Workbench
 from advdim.runs.run import write_rows
-from advdim.smoothing.api import ABSTAIN, certify_batch
+from advdim.smoothing.api import ABSTAIN, certificates
 from advdim.smoothing.settings import Smoothing
-from advdim.smoothing.votes import PASSES_OF_AN_ATTACK, Voting
+from advdim.smoothing.votes import PASSES_OF_AN_ATTACK
 
 CPU_DRAWS, GPU_DRAWS = 10**5, 10**7  # in a shard: minutes of work, which is what a kill may lose
 LEAST_SHARD = 4
@@ -36,10 +35,9 @@ def certify_jobs(
             if not (kept := [photo for photo in shard if photo.name not in skipped]):
                 return {"skipped": skipped}
             ready = bench.attacker(subject, len(photos) * smoothing.draws // PASSES_OF_AN_ATTACK + 1)
-            labels, images = subject.labels(kept), as_float(torch.from_numpy(pixels), ready.device)
-            truth = None if labels is None else torch.from_numpy(labels).to(ready.device)
-            with ready.holding(seed + start):
-                found = certify_batch(Voting(ready, smoothing.sigma), images, truth, smoothing, attack=True)
+            labels, images = subject.labels(kept), torch.from_numpy(pixels)
+            truth = None if labels is None else torch.from_numpy(labels)
+            found = certificates(ready, images, truth, smoothing, attack=True, seed=seed + start)
             frame = found.to_frame()
             columns = {
                 "file": [photo.name for photo in kept],

@@ -9,8 +9,8 @@ from torch import Tensor
 from advdim import devices
 from advdim.attacks.api import check_callable
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine.sizes import chunk_size
 from advdim.attacks.inputs import as_float, check_logits, checked_classes, model_inputs
+from advdim.attacks.runner import Chunks
 from advdim.bounds.budget import Share, share_of
 from advdim.models.contract import Model, device_of
 from advdim.settings.typed import as_budget
@@ -112,28 +112,45 @@ def certify(
     attacks = max(1, count * int(draws) // PASSES_OF_AN_ATTACK)
     ready = Attacker(model, as_float(images[:1], where), attacks=attacks, batch_size=batch_size)
     if labels is not None:
-        labels = checked_classes("labels", labels, count, ready.diagnosis.classes).to(where)
-    voting, size, parts = Voting(ready, sigma), chunk_size(images[0].numel(), where), []
+        labels = checked_classes("labels", labels, count, ready.diagnosis.classes)
+    check_logits(ready.clean_logits(images), range(count))
+    return certificates(ready, images, labels, smoothing, enough, attack=attack, seed=seed)
+
+
+def certificates(
+    ready: Attacker,
+    images: Tensor,
+    labels: Tensor | None,
+    smoothing: Smoothing,
+    enough: float | None = None,
+    *,
+    attack: bool,
+    seed: int,
+) -> Certificates:
+    """Of any number of images as the caller holds them, and on their device."""
+    voting = Voting(ready, smoothing.sigma)
+
+    def of_chunk(rows: range) -> Certificates:
+        x = as_float(images[rows.start : rows.stop], ready.device)
+        truth = None if labels is None else labels[rows.start : rows.stop].to(ready.device)
+        return _at_once(voting, x, truth, smoothing, enough, attack=attack)
+
     with ready.holding(seed):
-        for first in range(0, count, size):
-            x, rows = as_float(images[first : first + size], where), slice(first, first + size)
-            check_logits(ready.logits(x), range(count)[rows])
-            truth = None if labels is None else labels[rows]
-            parts.append(certify_batch(voting, x, truth, smoothing, enough, attack=attack))
+        parts = Chunks(ready).map(of_chunk, len(images))
     joined: dict[str, Any] = {
-        name: torch.cat([getattr(part, name) for part in parts]).to(images.device)
+        name: torch.cat([getattr(part, name).to(images.device) for part in parts])
         for name, values in vars(parts[0]).items()
         if isinstance(values, Tensor)
     }
     return replace(parts[0], **joined)
 
 
-def certify_batch(
+def _at_once(
     voting: Voting,
     images: Tensor,
     labels: Tensor | None,
     smoothing: Smoothing,
-    enough: float | None = None,
+    enough: float | None,
     *,
     attack: bool,
 ) -> Certificates:
