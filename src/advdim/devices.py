@@ -11,6 +11,7 @@ from advdim.errors import InputError, first_line
 
 REDUCED = ("tf32", "bf16")
 NO_MEMORY = ("out of memory", "allocate memory", "alloc_failed")  # as CUDA, the host and cuBLAS say it
+BFLOAT16_FROM = (8, 0)  # Ampere's compute capability. An older card only emulates it, and cuDNN does not
 
 
 def resolve(name: str | torch.device | None) -> torch.device:
@@ -30,6 +31,11 @@ def describe(device: torch.device) -> str:
     return device.type
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether this is a GPU with kernels for it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= BFLOAT16_FROM
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes. What PyTorch holds in its own cache counts as free."""
     if device.type != "cuda":
@@ -42,6 +48,18 @@ def out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     named = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return named or any(words in text for words in NO_MEMORY)
+
+
+def gpu_is_lost() -> bool:
+    """After a fatal error, such as an illegal address, every CUDA call fails until the process ends."""
+    # Only those in use are asked, since asking any other would take memory on it.
+    used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    try:
+        for index in used:
+            torch.cuda.synchronize(index)
+    except RuntimeError:
+        return True
+    return False
 
 
 @contextmanager

@@ -16,13 +16,13 @@ import torch
 
 from advdim import storage
 from advdim.errors import InputError, first_line, import_extra
-from advdim.jobs.execution import InProcess, Outcome, Pool, attempt
+from advdim.jobs.execution import GpuLost, InProcess, Outcome, Pool, attempt
 from advdim.jobs.job import Job
 from advdim.settings.common import Scalable
 
 LOCAL = "local"
 MOST_CPUS = 4  # that a job gains from
-RETRIES = 3  # of a job whose worker was lost
+RETRIES = 3  # of a job whose worker, or its GPU, was lost
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a cluster on loopback
@@ -91,7 +91,7 @@ def demand(nodes: Sequence[dict[str, float]], device: torch.device) -> dict[str,
 
 
 class RayPool:
-    """Workers live as long as the pool, one for each GPU, and keep their latest network and its graphs."""
+    """Workers live as long as the pool, one for each GPU, and keep their latest network."""
 
     def __init__(self, ray: Any, device: torch.device) -> None:
         self.ray, self.device = ray, device
@@ -152,19 +152,22 @@ class RayPool:
             worker, place = self.awaited.pop(answer)
             try:
                 outcome = self.ray.get(answer)
+                lost = isinstance(outcome, GpuLost)  # the worker lives, but would fail every later job
             except self.ray.exceptions.RayError as error:
-                self.ray.kill(worker)
-                if place is None and self.ready:  # a worker that cannot start counts against the next job
-                    place = heapq.heappop(self.ready)
+                outcome, lost = error, True
+            if not lost:
+                self.idle.append(worker)
                 if place is not None:
-                    self.losses[place] += 1
-                    if self.losses[place] > RETRIES:
-                        return place, error
-                    self.start(place)
+                    return place, outcome
                 continue
-            self.idle.append(worker)
+            self.ray.kill(worker)
+            if place is None and self.ready:  # a worker that cannot start counts against the next job
+                place = heapq.heappop(self.ready)
             if place is not None:
-                return place, outcome
+                self.losses[place] += 1
+                if self.losses[place] > RETRIES:
+                    return place, outcome
+                self.start(place)
 
     def _hand_out(self) -> None:
         """The worker that finished last gets the earliest job, which is likely of the same network."""
@@ -207,7 +210,7 @@ class _Worker:
         if name != self.name:
             self.name, self.jobs = name, pickle.loads(plan)
         outcome = attempt(self.jobs[place])
-        if isinstance(outcome, Exception) and not isinstance(outcome, InputError | OSError):
+        if isinstance(outcome, Exception) and not isinstance(outcome, InputError | OSError | GpuLost):
             # The driver may be unable to import a model's own kind of error.
             return RuntimeError(f"{type(outcome).__name__}: {first_line(outcome)}")
         return outcome

@@ -9,6 +9,7 @@ from datetime import timedelta
 from graphlib import TopologicalSorter
 from typing import Any, Protocol
 
+from advdim import devices
 from advdim.errors import InputError, first_line
 from advdim.jobs.job import Job, in_order
 from advdim.progress import bar, log_line, say
@@ -16,6 +17,10 @@ from advdim.progress import bar, log_line, say
 logger = logging.getLogger(__name__)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 type Outcome = dict[str, Any] | Exception  # a job's notes, or why it failed
+
+
+class GpuLost(RuntimeError):
+    """A job's error has left its process unable to use the GPU."""
 
 
 class Pool(Protocol):
@@ -30,7 +35,12 @@ class Pool(Protocol):
 
 
 class InProcess:
-    """One job at a time, the earliest in the plan first, so that a network's jobs run together."""
+    """One job at a time, the earliest in the plan first, so that a network's jobs run together.
+
+    Only a new process gets a lost GPU back. The later jobs then fail untried, and name the one that lost it.
+    """
+
+    lost_by: str | None = None
 
     def load(self, jobs: Sequence[Job]) -> None:
         self.jobs, self.ready = jobs, list[int]()
@@ -40,16 +50,26 @@ class InProcess:
 
     def finish(self) -> tuple[int, Outcome]:
         place = heapq.heappop(self.ready)
-        logger.info("Running: %s, in %s", self.jobs[place].name, self.jobs[place].folder)
-        with bar(self.jobs[place].name, None):
-            return place, attempt(self.jobs[place])
+        job = self.jobs[place]
+        if self.lost_by:
+            return place, GpuLost(f"Not tried, since the GPU failed in '{self.lost_by}'. Run this again.")
+        logger.info("Running: %s, in %s", job.name, job.folder)
+        with bar(job.name, None):
+            outcome = attempt(job)
+        if isinstance(outcome, GpuLost):
+            self.lost_by = job.name
+        return place, outcome
 
 
 def attempt(job: Job) -> Outcome:
     try:
         return job.run()
     except Exception as error:
-        return error
+        if not devices.gpu_is_lost():
+            return error
+        lost = GpuLost(first_line(error))
+        lost.__cause__ = error
+        return lost
 
 
 def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = False) -> dict[str, str]:
