@@ -13,6 +13,7 @@ from advdim.models.contract import Classifier, Model, evaluating, in_float32, re
 from advdim.models.loaders.jax import as_jax
 from advdim.models.loaders.keras import from_keras, is_keras
 from advdim.models.outputs import Selected, scores_index
+from advdim.models.recurrent import Recurrent, TrainingKernels
 from advdim.models.snapshot import Snapshot
 from advdim.models.twins import round_if_needed, with_twin
 
@@ -40,8 +41,8 @@ def adapted(model: Model, probe: Tensor) -> Model:
     """`model` as a function of tensors like `probe`, in float32 on their device, with a gradient if it can.
 
     This takes in Keras models, JAX functions, int8 models, and models that return features before their
-    scores, checkpoint their activations or adapt as they run. A model that needs none of it is returned as
-    it is. `probe` holds clean images.
+    scores, checkpoint their activations, have recurrent layers or adapt as they run. A model that needs none
+    of it is returned as it is. `probe` holds clean images.
     """
     with torch.inference_mode(False):
         model = in_float32(from_keras(model) if is_keras(model) else with_twin(model), probe.device)
@@ -51,6 +52,7 @@ def adapted(model: Model, probe: Tensor) -> Model:
             torch.enable_grad(),
             evaluating(model),
             without_checkpoints() as checkpointed,
+            TrainingKernels() as recurrent,
         ):
             given = Snapshot(model)
             network = _amended(whole, probe[:1].clone().requires_grad_() * 1)
@@ -60,6 +62,8 @@ def adapted(model: Model, probe: Tensor) -> Model:
         model = whole.rebuilt(list(whole.before), network) if whole is model else network
     if checkpointed:
         model = _inside(Uncheckpointed, model)
+    if recurrent.needed:
+        model = _inside(Recurrent, model)
     return _inside(AsGiven, model) if adapting else model
 
 
@@ -74,6 +78,8 @@ def _amended(model: Classifier, image: Tensor) -> Model | None:
         image = model.before(image)
         index = scores_index(model.network(image.clone()))
         round_if_needed(model.network, image)
-    except Exception:  # the attack's diagnosis will say why, unless this is a JAX function
+    except Exception as error:  # the attack's diagnosis will say why, unless this is a JAX function
+        if devices.out_of_memory(error):  # which would otherwise pass for a model that needs nothing
+            raise
         return None if isinstance(model.network, nn.Module) else as_jax(model.network, image)
     return Selected(model.network, index) if index else None

@@ -1,6 +1,7 @@
 """Fine-tuning with a class-weighted loss, under any regime."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advdim import devices
 from advdim.models.backbones import Probe, head_of
 from advdim.models.contract import Classifier
+from advdim.models.recurrent import differentiable
 from advdim.training.adversarial import Recipe
 from advdim.training.examples import Examples, laid_out, mirrored, shifted
 from advdim.training.loop import Schedule, Stage, optimize
@@ -80,15 +83,17 @@ def finetune(
         groups = [{"params": body, "lr": body_rate * scale}, {"params": head, "lr": HEAD_RATE * scale}]
 
     schedule, norms = Schedule(len(train), batch, epochs, seed), norms_of(trained)
+    attacked = differentiable(model)
+    in_bfloat16 = recipe is None and devices.has_bfloat16(device)
 
     def loss(rows: np.ndarray, _stage: Stage) -> Tensor:
         images, labels = fetch(rows)
         images = shifted(mirrored(images)) if images.ndim == 4 else images
         if recipe:
             trained.eval()
-            images, labels = torch.cat([images, recipe.examples(model, images, labels)]), labels.repeat(2)
+            images, labels = torch.cat([images, recipe.examples(attacked, images, labels)]), labels.repeat(2)
         trained.train()
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and recipe is None):
+        with torch.autocast(device.type, torch.bfloat16) if in_bfloat16 else nullcontext():
             logits = forward(images).float()
         return weighted_loss(logits, labels, weight, SMOOTHING)
 
@@ -101,7 +106,7 @@ def finetune(
         totals = torch.zeros(3, device=device)
         for images, labels in held_out():
             logits = forward(images)
-            merit = recipe.held(model, images, labels).sqrt() if recipe else logits.argmax(1) == labels
+            merit = recipe.held(attacked, images, labels).sqrt() if recipe else logits.argmax(1) == labels
             losses = nn.functional.cross_entropy(logits, labels, reduction="none")
             totals += torch.stack([merit.float(), -losses, torch.ones_like(losses)]) @ weight[labels]
         if not totals.isfinite().all():
