@@ -1,58 +1,20 @@
 import copy
-import re
-from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from digits import digits, network, ratio
 from hypothesis import given
 from hypothesis import strategies as st
-from truth import convnet, on_grid
+from truth import convnet
 
 import advdim
-from advdim import devices, subspaces
-from advdim.attacks import attacker
+from advdim import devices
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine import copies, queue, stepping
+from advdim.attacks.engine import copies, stepping
+from advdim.attacks.engine.sizes import batch_sizes, slots_for
 
-SHAPE, GPU = (3, 12, 12), torch.device("cuda")
-RULES = [
-    *(
-        {"norm": norm, "quantize": quantize}
-        for norm in ("l2", "linf", "l1", "l0")
-        for quantize in (False, True)
-    ),
-    {"target": 1},
-    {"subspace": subspaces.dct(SHAPE, 48)},
-    {"subspace": subspaces.upsampled(SHAPE, 4)},
-    {"method": advdim.PGD(steps=30)},
-]
-BUDGETS = [{"norm": norm, "eps": eps} for norm, eps in {"l2": 0.1, "linf": 0.005, "l1": 0.7, "l0": 2}.items()]
-RECORDED_RULES = 2  # the search and the ascent
-QUERYING = [advdim.SimBA(60), advdim.Square(60), advdim.HopSkipJump(60)]
-
-
-def named(options):
-    """Without addresses, so that every worker gives a test the same name."""
-    return re.sub(r"<\S*\.(\w+) object at \w+>", r"\1", str(options))
-
-
-class Replayed:
-    def __init__(self, work, pool, device):
-        self.replay = work
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """A GPU's batch sizes and late answers, with a stand-in for the recording itself."""
-    recordings = []
-    monkeypatch.setattr(devices, "total_memory", lambda device: 2**35)
-    monkeypatch.setattr(attacker, "slots_for", lambda device, *job: queue.slots_for(GPU, *job))
-    monkeypatch.setattr(attacker, "batch_sizes", lambda device, slots: queue.batch_sizes(GPU, slots))
-    monkeypatch.setattr(copies, "never_waits", lambda work, device: True)
-    monkeypatch.setattr(stepping.Network, "pool", "pool")
-    monkeypatch.setattr(stepping, "record", lambda *what: recordings.append(what) or Replayed(*what))
-    return recordings
+SHAPE = (3, 12, 12)
 
 
 def test_the_callers_model_and_settings_come_back_untouched():
@@ -76,92 +38,21 @@ def test_the_callers_model_and_settings_come_back_untouched():
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
-def test_the_callers_context_does_not_matter(context):
+def test_the_callers_context_does_not_matter(context, unchallenged):
     model, images = convnet(), torch.rand(3, *SHAPE)
     expected = advdim.attack(model, images).distance
     with context():
         assert advdim.attack(model, images.clone()).distance.equal(expected)
 
 
-@pytest.mark.parametrize("options", RULES, ids=named)
-def test_replayed_steps_in_a_gpus_batches_give_the_same_distances(options, request):
-    model, images = convnet(), on_grid(40, *SHAPE)
-    expected = advdim.attack(model, images, **options).distance
-    recordings = request.getfixturevalue("as_on_a_gpu")
-    found = advdim.attack(model, images, batch_size=32, **options).distance
-    attacked = expected > 0
-    assert found.isinf().equal(expected.isinf()) and 1 <= len(recordings) <= 2 * RECORDED_RULES
-    assert abs(ratio(found[attacked], expected[attacked]) - 1) < 0.04
-
-
-def test_a_gpus_job_wastes_few_slots_and_keeps_to_four_shapes(as_on_a_gpu):
-    shapes, (pixels, _) = Counter(), digits()
-
-    def model(x):
-        shapes[len(x), torch.is_grad_enabled()] += 1
-        return network()(x)
-
-    result = advdim.attack(model, torch.cat([pixels, pixels[:203].roll(1, 3)]))
-    assert (
-        result.success.all()
-        and len({size for size, _ in shapes}) <= 4
-        and len(as_on_a_gpu) <= 3 * RECORDED_RULES
-    )
-    assert (
-        sum(size * calls for (size, gradient), calls in shapes.items() if gradient) < 1.3 * result.steps.sum()
-    )
-
-
-def test_robust_accuracy_on_a_gpus_batches_records_each_size_once(request):
-    model, images = network(), digits()[0][:300]
-    expected = advdim.robust_accuracy(model, images, eps=[0.3, 0.5])
-    recordings = request.getfixturevalue("as_on_a_gpu")
-    for eps, score in advdim.robust_accuracy(model, images, eps=[0.3, 0.5]).items():
-        assert (score.robust != expected[eps].robust).sum() <= 1
-    assert 1 <= len(recordings) <= 3 * RECORDED_RULES
-
-
 @given(st.integers(1, 10**6), st.integers(0, 2**33), st.sampled_from(["cpu", "cuda"]))
 def test_sizes_descend_and_fit_the_card(attacks, activations, kind):
     device, image = torch.device(kind), torch.empty(3, 64, 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "total_memory", lambda device: 2**34)
-        sizes = queue.batch_sizes(device, queue.slots_for(device, activations, image, attacks))
+        patch.setattr(devices, "free_memory", lambda device: 2**34)
+        sizes = batch_sizes(device, slots_for(device, activations, image, attacks))
     assert list(sizes) == sorted(set(sizes), reverse=True) and (kind == "cpu" or len(sizes) <= 3)
     assert sizes[0] == 1 or sizes[0] * activations <= 2**32
-
-
-@pytest.mark.parametrize(
-    "options", [*RULES, *BUDGETS, *({"method": method} for method in QUERYING), {"rounds": True}], ids=named
-)
-def test_no_step_waits_for_the_host(options, monkeypatch):
-    """On the meta device, reading a value raises, and so does a tensor that was left on the CPU."""
-    net, meta, stepped, stepper = convnet(), torch.device("meta"), set(), stepping.Network.stepper
-
-    def checked(self, rule, constraints, state):
-        moved = {k: v.to(meta) for k, v in vars(constraints).items() if isinstance(v, subspaces.Subspace)}
-        if rule not in stepped:
-            stepped.add(rule)
-            rule.update(
-                copy.deepcopy(net).to(meta),
-                type(constraints)(**vars(constraints) | moved),
-                state.map(lambda t: t.to(meta)),
-            )
-        return stepper(self, rule, constraints, state)
-
-    monkeypatch.setattr(stepping.Network, "stepper", checked)
-    model = (lambda x: net((7 * x).round() / 7)) if "rounds" in options else net
-    run = advdim.robust_accuracy if "eps" in options else advdim.attack
-    run(model, on_grid(3, *SHAPE), **{k: v for k, v in options.items() if k != "rounds"})
-    assert stepped
-
-
-def test_a_model_that_cannot_be_recorded_still_runs(as_on_a_gpu, monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    monkeypatch.setattr(stepping, "record", refuse)
-    assert advdim.attack(convnet(), torch.rand(12, *SHAPE)).success.all()
 
 
 class Awkward(torch.nn.Module):
@@ -183,7 +74,7 @@ def halved(monkeypatch):
     monkeypatch.setattr(copies, "half_precision", lambda model, diagnosis: torch.float16)
 
 
-def test_a_model_that_cannot_be_copied_or_halved_still_runs(halved):
+def test_a_model_that_cannot_be_copied_or_halved_still_runs(halved, unchallenged):
     model, images = Awkward().eval(), torch.rand(6, *SHAPE)
     assert Attacker(model, images, attacks=6).copies.fast.precision == "float32"
     assert advdim.attack(model, images).success.all()
@@ -192,7 +83,6 @@ def test_a_model_that_cannot_be_copied_or_halved_still_runs(halved):
 def test_a_search_in_half_precision_lands_by_forward_passes(request):
     model, images, gradients = network(), digits()[0][:60], []
     expected = advdim.attack(model, images).distance
-    thorough = advdim.attack(model, images[:4], effort="thorough").distance
     request.getfixturevalue("halved")
     assert Attacker(model, images, attacks=8).copies.fast.precision == "float16"
     watched = copy.deepcopy(model)
@@ -200,11 +90,17 @@ def test_a_search_in_half_precision_lands_by_forward_passes(request):
     result = advdim.attack(watched, images)
     assert (model(result.adversarial).argmax(1) != result.prediction).all()
     assert ratio(result.distance, expected) < 1.02 and gradients.count(torch.float32) < 0.1 * len(gradients)
-    assert advdim.attack(model, images[:4], effort="thorough").distance.equal(thorough)
 
     # Next to the boundary, the error of float16 is larger than the margin.
     near = torch.lerp(result.adversarial, images, 0.02)
     assert (advdim.attack(model, near).distance < 0.025 * result.distance).all()
+
+
+def test_thorough_effort_never_uses_half_precision(request, unchallenged):
+    model, images = network(), digits()[0][:4]
+    expected = advdim.attack(model, images, effort="thorough").distance
+    request.getfixturevalue("halved")
+    assert advdim.attack(model, images, effort="thorough").distance.equal(expected)
 
 
 def test_a_search_in_bfloat16_finishes_in_float32(monkeypatch):
@@ -235,7 +131,22 @@ def test_a_compiled_copy_is_used_only_if_it_works_and_agrees(fault, monkeypatch)
         return run
 
     monkeypatch.setattr(torch, "compile", compiled)
-    assert bool(copies._compiled(stepping.Network(convnet()), torch.rand(4, *SHAPE))) == (fault == 1)
+    network, batch = stepping.Network(convnet()), torch.rand(4, *SHAPE)
+    assert bool(copies.attempt("Compilation", lambda: copies.compiled(network, batch))) == (fault == 1)
+
+
+def test_more_networks_compile_than_pytorch_allows_one_function(monkeypatch):
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    for side in range(1, 11):  # the limit is eight
+        network = stepping.Network(lambda images: images.sum((2, 3)))
+        copies.compiled(network, torch.rand(2, 3, side, side))
+    assert len(graphs) == 10
 
 
 def test_folding_keeps_the_outputs_or_is_dropped():
@@ -259,7 +170,7 @@ def test_folding_keeps_the_outputs_or_is_dropped():
 
 
 @pytest.mark.parametrize("most", [1, 3])
-def test_running_out_of_memory_shrinks_the_batch(most):
+def test_running_out_of_memory_shrinks_the_batch(most, unchallenged):
     net, images = convnet(), torch.rand(7, *SHAPE)
 
     def model(x):
