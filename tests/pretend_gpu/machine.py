@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 
 HOST = torch.device("cpu")
-SYNC_DEBUG_MODES = {"default": 0, "warn": 1}
+SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
+WAITED = "called a synchronizing CUDA operation"
 
 
 class Card:
@@ -98,8 +99,10 @@ class Machine:
     def wait_for_host(self):
         if self.capturing:
             self.forbid("CUDA error: operation not permitted when stream is capturing")
+        if self.sync_debug_mode == SYNC_DEBUG_MODES["error"]:
+            raise RuntimeError(WAITED)
         if self.sync_debug_mode:
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=_depth_of_caller())
+            warnings.warn(WAITED, stacklevel=_depth_of_caller())
 
     def forbid(self, message):
         self.violations.append(message)
