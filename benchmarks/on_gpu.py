@@ -25,7 +25,9 @@ NETWORK = "{scratch}/study/networks/mobilenet-standard-64.safetensors"
 
 # Arguments of Python. The lines of one part run in order, each on what the one before has written.
 CHECKS = {
-    "CUDA tests": ["-m pytest tests/test_cuda.py --numprocesses=4 --dist=load -p no:cacheprovider"],
+    "CUDA tests": [
+        "-m pytest tests/test_cuda.py tests/test_cuda_commands.py -n6 --dist=load -p no:cacheprovider"
+    ],
     "demo": ["-m advdim demo --out {scratch}/demo"],
     "measure": [
         f"-m advdim measure {RESNET} {PHOTOS} --limit 64 --targets 2 --compare-pgd --save-examples -v"

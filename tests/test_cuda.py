@@ -162,7 +162,6 @@ def test_the_same_seed_repeats_a_job_whatever_ran_in_between(graphs, unchallenge
         assert quick_attack(model, images).distance.equal(first)
 
 
-@pytest.mark.xfail(strict=True, reason="The diagnosis's hook on saved tensors keeps its graph alive.")
 def test_a_job_gives_its_memory_back(graphs, unchallenged):
     model, images, held = convnet(), torch.rand(4, *SHAPE), []
     for _ in range(2):  # cuBLAS keeps the workspaces that it takes in the first

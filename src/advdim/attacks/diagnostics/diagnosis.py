@@ -159,15 +159,15 @@ def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:
 
     def count(tensor: Tensor) -> Tensor:
         if tensor.grad_fn is not None and tensor.shape[:1] != (0,) and tensor.grad_fn.name() != "TBackward0":
-            kept[id(tensor)] = tensor.nbytes
-        return tensor
+            kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()  # the tensor itself would hold its own graph, which no collector then frees
 
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             return Trace(model, image.clone().requires_grad_() * 1), sum(kept.values())
-    except InputError:
-        raise
-    except Exception:  # it may only object to the gradient, as NumPy does
+    except Exception as error:  # it may only object to the gradient, as NumPy does
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
         try:
             return Trace(model, image.clone()), UNSEEN_ACTIVATIONS * image.nbytes
         except Exception as error:
