@@ -14,9 +14,8 @@ def test_leaning_toward_a_class_fails_a_baseline_with_no_labels(photos, tmp_path
         shutil.copy(path, tmp_path / "flat" / f"{path.parent.name}{path.name}")
     fair = measure(Colors(), tmp_path / "flat", tmp_path / "fair")
     for bias, failing in (((0, 0, 0), []), ((0, 0, 1.2), ["baseline_robustness", "baseline_at_90"])):
-        assert (
-            unmet(measure(Colors(bias), tmp_path / "flat", tmp_path / "run", baseline=fair.folder)) == failing
-        )
+        run = measure(Colors(bias), tmp_path / "flat", tmp_path / "run", baseline=fair.folder)
+        assert [name for name in unmet(run) if "class" not in name] == failing
 
 
 def test_a_run_of_format_1_is_a_baseline(photos, tmp_path):
@@ -25,7 +24,7 @@ def test_a_run_of_format_1_is_a_baseline(photos, tmp_path):
     summary = old.summary | {"tables": ["samples"], "gate": {"passed": True, "reason": "as it was"}}
     summary["versions"].pop("attack")
     (old.folder / "summary.json").write_text(json.dumps(summary))
-    assert advdim.build_report(old.folder).summary["answer"].endswith("gate passed: as it was.")
+    assert "gate passed: as it was." in advdim.build_report(old.folder).report.read_text()
     assert measure(Colors(), photos, tmp_path / "new", limit=30, baseline=old.folder).ok
     worse = measure(Colors((0, 0, 1.2)), photos, tmp_path / "new", limit=30, baseline=old.folder)
     assert "baseline_accuracy" in unmet(worse)

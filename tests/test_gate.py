@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from releases import QUICK, Colors, blank_figures, measure, unmet, value  # noqa: F401
+from releases import QUICK, Colors, blank_figures, contents, measure, unmet, value  # noqa: F401
 from sklearn.metrics import cohen_kappa_score
 
 import advdim
@@ -142,7 +142,7 @@ def test_nor_does_it_pass_a_model_with_no_gradient(few_photos, tmp_path):
 
     options = {"resolutions": 2, "fail_under": 1e-9}
     run = measure(opaque, few_photos, tmp_path / "run", method="hopskipjump", queries=100, **options)
-    assert unmet(run) == ["gradient"] and "no gradient" in run.summary["answer"]
+    assert unmet(run) == ["gradient"] and "no gradient" in run.summary["gate"]["reason"]
     assert measure(opaque, few_photos, tmp_path / "run", allow_black_box=True, **options).ok
 
 
@@ -155,17 +155,17 @@ def brittle(x):
 @pytest.mark.parametrize(
     ("model", "options", "failing"),
     [
-        (Colors(), {"seed": 1, "norm": "l1"}, []),
+        (Colors(), {"seed": 1, "method": "pgd"}, []),
         (Colors((0, 0, 1.2)), {}, ["baseline_accuracy", "baseline_robustness"]),
         (brittle, {"method": one_big_step}, ["baseline_robustness", "baseline_at_90"]),
         (Colors(), {"limit": 30}, ["baseline_photos"]),
-        (Colors(), {"resolutions": 2}, ["baseline_photos"]),
+        (Colors(), {"resolutions": 2}, ["baseline_photos"] * 2),
     ],
     ids=["the same", "less accurate", "less robust", "fewer photos", "another size"],
 )
 def test_the_baseline(good, photos, tmp_path, model, options, failing):
     run = measure(model, photos, tmp_path, baseline=good.folder, **options)
-    assert unmet(run) == failing and run.ok == (not failing)
+    assert [name for name in unmet(run) if "class" not in name] == failing and run.ok == (not failing)
 
 
 def test_a_baseline_pairs_photos_by_content(good, photos, tmp_path):
@@ -181,12 +181,9 @@ def test_a_baseline_pairs_photos_by_content(good, photos, tmp_path):
 
 
 def test_a_baseline_that_cannot_judge_fails(photos, tmp_path):
-    few = measure(Colors(), photos, tmp_path / "few", limit=12)
-    run = measure(Colors(), photos, tmp_path / "run", limit=12, baseline=few.folder)
-    assert not run.ok and "an interval needs 20" in run.summary["gate"]["reason"]
     weak = measure(Colors(), photos, tmp_path / "weak", limit=24, method=one_big_step)
     run = measure(brittle, photos, tmp_path / "run", limit=24, method=one_big_step, baseline=weak.folder)
-    assert unmet(run) == ["baseline_robustness"] and "another attack" in run.summary["gate"]["reason"]
+    assert unmet(run) == ["baseline_robustness"] and "lacks the default attack" in run.summary["gate"]["reason"]
 
 
 def test_bad_gate_input_has_status_2(good, command, color_model, photos, tmp_path):
@@ -196,10 +193,31 @@ def test_bad_gate_input_has_status_2(good, command, color_model, photos, tmp_pat
         (("--baseline", tmp_path / "absent"), "not a finished run"),
         (("--baseline", ""), "baseline: expected"),
         (("--baseline", FORMAT_1), "several networks"),
-        (("--baseline", tmp_path / "old"), "replace its baseline"),
+        (("--max-drop", 0.1), "use it with --baseline"),
     ):
         status, _, error = command("measure", color_model, photos, "--out", tmp_path / "old", *options)
         assert status == 2 and message in error
+
+
+@pytest.mark.parametrize("mistake", [(), ("--limt", 5)])
+def test_a_run_into_its_own_baseline_is_refused_first(good, command, color_model, photos, tmp_path, mistake):
+    before = contents(folder := shutil.copytree(good.folder, tmp_path / "old"))
+    status, _, error = command("measure", color_model, photos, "--out", folder, "--baseline", folder, *mistake)
+    assert status == 2 and contents(folder) == before and (mistake or "replace its baseline" in error)
+
+
+def test_the_verdict_is_first_on_the_page_and_kept_in_one_place(good):
+    body = good.report.read_text().partition("<body>")[2]
+    assert body.lstrip().startswith('<p class="verdict passed">The release gate passed: ')
+    assert body.count("The release gate") == 1 and "The release gate" not in json.dumps(good.summary)
+
+
+def test_an_exported_model_has_the_preprocessing_of_its_original(photos, tmp_path):
+    statistics = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    original = measure(Colors(), photos, tmp_path / "original", limit=12, fit="crop", **statistics)
+    advdim.export(Colors(), tmp_path / "model.pt2", resolution=4, **statistics)
+    run = measure(tmp_path / "model.pt2", photos, tmp_path / "run", limit=12, baseline=original.folder)
+    assert run.ok and not any("differ" in c["reason"] for c in run.summary["gate"]["conditions"])
 
 
 def test_a_comparison_leads_with_accuracy_and_names_what_differs(good, command, photos, tmp_path):

@@ -77,13 +77,14 @@ def _withdraw_verdict(arguments: list[str]) -> None:
     if words[:1] != ["measure"]:
         return
     from advdim.runs.folder import folder_for
-    from advdim.runs.verdict import withdraw
+    from advdim.workflows.measure.withdrawing import withdraw
 
     group: Any = typer.main.get_command(app)
     lenient = {"resilient_parsing": True, "ignore_unknown_options": True}
     given = group.commands["measure"].make_context("measure", words[1:], **lenient).params
     with suppress(InputError, OSError):  # the mistake itself is what the user must hear of
-        withdraw(folder_for("measure", given.get("out"), *measure.folder_sources(given)))
+        folder = folder_for("measure", given.get("out"), *measure.folder_sources(given))
+        withdraw(folder, given.get("baseline"))
 
 
 def _status(arguments: list[str]) -> int | None:

@@ -48,13 +48,26 @@ def measure(
     min_accuracy: Annotated[
         float | None, Option(metavar="SHARE", help="Gate: accuracy must be at least this, such as 0.9.")
     ] = None,
+    min_class_accuracy: Annotated[
+        float | None, Option(metavar="SHARE", help="Gate: the accuracy of every class must be at least this.")
+    ] = None,
     min_robust_accuracy: Annotated[
         float | None,
         Option(metavar="SHARE", help="Gate: robust accuracy must be at least this at every budget of --eps."),
     ] = None,
+    min_certified_accuracy: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="Gate: with --certify, at least this must be certified at every --eps."),
+    ] = None,
     baseline: Annotated[
         str | None,
-        Option(metavar="RUN", help="Gate: accuracy and robustness must be no worse than in this run."),
+        Option(
+            metavar="RUN", help="Gate: accuracy, and robustness in --norm, must be no worse than in this run."
+        ),
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="The loss against --baseline that is accepted. Default: 0.01."),
     ] = None,
     allow_black_box: Annotated[
         bool | None,

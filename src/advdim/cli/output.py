@@ -60,13 +60,13 @@ def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
     options = {key: value for key, value in options.items() if value is not None and key != "verbose"}
     as_json = options.pop("json")
     run = quietly(name, *arguments, **options)
-    verdict = sentence(run.summary["gate"]) if "gate" in run.summary else ""
+    verdict = sentence(run.summary)
     if as_json:
         print_json(run.summary)
     else:
         if rows := run.summary.get("short_table"):
             print_table(rows)
-        print(run.summary["answer"].removesuffix(verdict).rstrip())
+        print(run.summary["answer"])
         if notes := run.summary.get("plain_words"):  # the last says what to do, and the page has the rest
             print(*list(notes.items())[-1])
         if skipped := run.summary.get("data", {}).get("skipped"):

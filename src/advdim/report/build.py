@@ -65,8 +65,7 @@ def write_report(run: Run) -> Run:
         failures = run.summary.get("failures", {}) | {REPORT_JOB: first_line(error)}
         run = replace(run, summary=run.summary | {"failures": failures})
         answer = f"The rows are saved, but no report could be made of them: {first_line(error)}"
-        verdict = [sentence(run.summary["gate"])] if "gate" in run.summary else []
-        return _write(run, Report("No report", answer, account.failures(run), details=verdict))
+        return _write(run, Report("No report", answer, account.failures(run)))
 
 
 def rewrite_report(run: Run) -> Run:
@@ -88,11 +87,7 @@ def _write(run: Run, report: Report) -> Run:
     drawn, undrawn = _draw_all([block for block in blocks if isinstance(block, Plot)], run.folder / "figures")
     replace_outputs(run.folder, "report", [*tables, *(path for paths in drawn.values() for path in paths)])
 
-    pictures = {name: base64.b64encode(paths[-1].read_bytes()).decode() for name, paths in drawn.items()}
-    templates = Environment(loader=PackageLoader("advdim.report", "."), autoescape=True, trim_blocks=True)
-    template = templates.get_template("page.html")
-    page = template.render(report=report, pictures=pictures, undrawn=undrawn, most=SHOWN_ROWS)
-    storage.write_text(run.report, page)
+    _render(run, report, undrawn)
 
     results = {"answer": " ".join([report.answer, *report.details]), "undrawn": undrawn} | report.results
     if report.notes:
@@ -102,6 +97,32 @@ def _write(run: Run, report: Report) -> Run:
     run = replace(run, summary=run.summary | plain(results))
     write_summary(run.folder, run.summary)
     return run
+
+
+def write_page(run: Run) -> None:
+    """The page alone, from the figures that the run has drawn."""
+    if REPORT_JOB in run.summary.get("failures", {}):
+        _render(run, Report("No report", run.summary["answer"], account.failures(run)), {})
+    else:
+        _render(run, report_of(run), run.summary.get("undrawn", {}))
+
+
+def _render(run: Run, report: Report, undrawn: dict[str, str]) -> None:
+    names = [block.name for section in report.sections for block in section.blocks if isinstance(block, Plot)]
+    files = {name: run.folder / "figures" / f"{name}.png" for name in names if name not in undrawn}
+    pictures = {
+        name: base64.b64encode(file.read_bytes()).decode() for name, file in files.items() if file.exists()
+    }
+    templates = Environment(loader=PackageLoader("advdim.report", "."), autoescape=True, trim_blocks=True)
+    page = templates.get_template("page.html").render(
+        report=report,
+        verdict=sentence(run.summary),
+        passed=run.summary.get("gate", {}).get("passed"),
+        pictures=pictures,
+        undrawn=undrawn,
+        most=SHOWN_ROWS,
+    )
+    storage.write_text(run.report, page)
 
 
 def _draw_all(plots: list[Plot], folder: Path) -> tuple[dict[str, list[Path]], dict[str, str]]:

@@ -6,7 +6,8 @@ import pandas as pd
 
 from advdim.report.blocks import Section, Table
 from advdim.report.formats import figure, fixed, text
-from advdim.runs.verdict import TABLE, TITLE
+
+TITLE, TABLE = "Release gate", "gate"
 
 
 def sections(gate: dict[str, Any]) -> list[Section]:

@@ -34,7 +34,6 @@ from advdim.report.checks import checks
 from advdim.report.formats import listing, with_mark
 from advdim.report.pictures import gallery_figure
 from advdim.runs.run import Run
-from advdim.runs.verdict import sentence
 
 
 def report(run: Run) -> Report:
@@ -46,11 +45,8 @@ def report(run: Run) -> Report:
     title += ", on synthetic images" * bool(settings.get("synthetic"))
     closing = models.for_each(parts, account.data) + models.for_each(parts, account.method)
     sections = gate.sections(summary.get("gate", {})) + account.failures(run)
-    verdict = [sentence(summary["gate"])] if "gate" in summary else []
     if "samples" not in run.tables:
-        return Report(
-            title, _joined("No network was measured, because its jobs failed.", *verdict), sections + closing
-        )
+        return Report(title, "No network was measured, because its jobs failed.", sections + closing)
 
     rows, exponents = curves.untargeted(run.samples), scaling_table(run.samples)
     names = {model: parts.get(model, run).summary["data"]["classes"] for model in rows["model"].unique()}
@@ -106,7 +102,7 @@ def report(run: Run) -> Report:
         sections,
         results,
         terminal,
-        [*filter(None, details), *verdict],
+        list(filter(None, details)),
         plain.notes(run, leaders),
     )
 

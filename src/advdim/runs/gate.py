@@ -1,31 +1,27 @@
-"""The release gate: conditions on a run's rows. Each has a value and a limit, and NaN meets no limit."""
+"""The release gate: conditions on a run's rows. baseline.py has those that compare it with another run."""
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from advdim.analysis import bootstrap, chance
-from advdim.analysis.budgets import strongest
-from advdim.analysis.comparison import paired_results, paired_rows
-from advdim.analysis.curves import RATE, correct, source_class, untargeted
+from advdim.analysis import chance
+from advdim.analysis.budgets import right_chances, robust_chances, strongest
+from advdim.analysis.curves import correct, source_class, untargeted
 from advdim.analysis.loose import is_loose, marked
 from advdim.bounds.budget import robust_share
-from advdim.bounds.quantile import quantile
-from advdim.errors import InputError
-from advdim.runs import pairing
-from advdim.runs.run import Run, open_run
+from advdim.bounds.quantile import RATE, quantile
+from advdim.runs.baseline import against
+from advdim.runs.conditions import Condition, at_least, figure_at_least, holds, unknown
+from advdim.runs.run import Run
 from advdim.settings.common import Gating
 from advdim.settings.typed import show_budget
 
 LEAST_PHOTOS = 10  # fewer have no 90th percentile below their maximum
-LEAST_SHARE = 0.9  # of the photos read, and of the baseline's photos present: a stray file may go missing
-SAME_WITHIN = 0.98  # as a ratio of MSE: one model must not fail against itself for the search's own slack
-EFFORTS = ("quick", "default", "thorough")
+LEAST_SHARE = 0.9  # of the photos read: a stray file may be damaged
 DEFAULT_ATTACK = {
     "method": "auto",
     "effort": "default",
@@ -36,55 +32,15 @@ DEFAULT_ATTACK = {
 }
 
 
-@dataclass(frozen=True)
-class Condition:
-    name: str
-    value: float
-    limit: float
-    passed: bool
-    reason: str  # what was found, in words that fit both verdicts
-    resolution: int | None = None
-    model: str | None = None
-    eps: float | None = None
-    loose: bool = False  # its value is a loose figure
-
-
-def _at_least(name: str, value: float, limit: float, reason: str) -> Condition:
-    return Condition(name, value, limit, bool(value >= limit), reason)
-
-
-def _figure_at_least(name: str, value: float, limit: float, words: str, shown: str, loose: bool) -> Condition:
-    """For a value that rests on an attack. It is `shown` in the place that `words` leave for it."""
-    before, _, after = words.rpartition("{}")  # the last, since the name of a class may hold one too
-    reason = before + marked(shown, loose) + after
-    return replace(_at_least(name, value, limit, reason), loose=loose)
-
-
-def _unknown(name: str, limit: float, why: str) -> Condition:
-    return Condition(name, math.nan, limit, False, f"{name.replace('_', ' ')} cannot be judged: {why}")
-
-
 def judged_norms(settings: Gating, norm: str) -> dict[str, str]:
     """The columns that the gate reads, each with the norm in which the default attack must fill it."""
-    wanted = {"mse": settings.gates_mse, "distance": settings.min_robust_accuracy is not None}
+    wanted = {"mse": settings.fail_under, "distance": settings.gates_distance}
     return {column: own for column, own in (("mse", "l2"), ("distance", norm)) if wanted[column]}
 
 
 def is_default_attack(settings: dict[str, Any], norm: str) -> bool:
     """In `norm`; or the same with more effort."""
     return (settings["method"], settings["norm"]) == ("auto", norm) and settings["effort"] != "quick"
-
-
-def open_baseline(settings: Gating, folder: Path) -> Run | None:
-    if not settings.baseline:
-        return None
-    baseline = open_run(settings.baseline)
-    if baseline.folder.resolve() == folder.resolve():
-        raise InputError(f"This run would replace its baseline, {folder}. Choose another folder with --out.")
-    pairing.check_comparable(baseline)
-    if len(baseline.samples.filter(["model", "regime", "seed"]).drop_duplicates()) > 1:
-        raise InputError(f"{baseline.folder} holds several networks. Measure one, and take that as baseline.")
-    return baseline
 
 
 def judge(run: Run, settings: Gating, baseline: Run | None, *, blind: Collection[str]) -> dict[str, Any]:
@@ -96,24 +52,33 @@ def judge(run: Run, settings: Gating, baseline: Run | None, *, blind: Collection
             replace(c, model=name, reason=whose * (c.name != "failed_jobs") + c.reason)
             for c in _of_model(part, settings, baseline, name in blind)
         ]
-    attack = run.summary["settings"]
     failed = [condition for condition in conditions if not condition.passed]
     if failed:
         reason = failed[0].reason + f" (and {len(failed) - 1} more; see the report)" * (len(failed) > 1)
     else:
-        asked: list[Any] = [
-            settings.min_accuracy and f"accuracy is at least {settings.min_accuracy:.1%}",
-            settings.min_robust_accuracy
-            and f"robust accuracy is at least {settings.min_robust_accuracy:.1%} at "
-            + show_budget(max(attack["eps"]), attack["norm"]),
-            settings.fail_under and f"MSE90 over all photos is at least {settings.fail_under:.2e}",
-            baseline and f"the model is no worse than {baseline.folder}",
-        ]
         reason = "for every model and " * (len(parts) > 1) + "at every resolution, "
-        reason += ", and ".join(filter(None, asked)) or "the model is above chance"
+        reason += ", and ".join(_asked(settings, run, baseline)) or "the model is above chance"
         reason = marked(reason, any(condition.loose for condition in conditions))
     verdict = {"passed": not failed, "reason": reason, "fail_under": settings.fail_under}
     return verdict | {"conditions": [asdict(condition) for condition in conditions]}
+
+
+def _asked(settings: Gating, run: Run, baseline: Run | None) -> Iterator[str]:
+    """What a model that has passed is known to meet."""
+    norm, budgets = run.summary["settings"]["norm"], run.summary["settings"].get("eps")
+    at = f" at {show_budget(max(budgets), norm)}" if budgets else ""
+    for floor, what, where in (
+        (settings.min_accuracy, "accuracy", ""),
+        (settings.min_class_accuracy, "the accuracy of every class", ""),
+        (settings.min_robust_accuracy, "robust accuracy", at),
+        (settings.min_certified_accuracy, "the smoothed model's certified accuracy", at),
+    ):
+        if floor:
+            yield f"{what} is at least {floor:.1%}{where}"
+    if settings.fail_under:
+        yield f"MSE90 over all photos is at least {settings.fail_under:.2e}"
+    if baseline:
+        yield f"the model is no worse than {baseline.folder} in {norm}, within {settings.max_drop:.1%}"
 
 
 def _of_model(run: Run, settings: Gating, baseline: Run | None, blind: bool) -> Iterator[Condition]:
@@ -122,14 +87,13 @@ def _of_model(run: Run, settings: Gating, baseline: Run | None, blind: bool) -> 
         return
     if settings.gates_robustness:
         yield from _tightness(untargeted(run.samples), settings, blind)
-    for resolution, rows in untargeted(run.samples).groupby("resolution"):
-        found = list(_of_rung(rows, settings, run.summary["data"]))
-        if settings.min_robust_accuracy is not None:
-            found += _robust_accuracy(rows, settings.min_robust_accuracy, run.summary)
-        found += _against(baseline, run, resolution) if baseline else []
-        yield from (
-            replace(c, resolution=resolution, reason=f"at {resolution} px, {c.reason}") for c in found
-        )
+    found = [
+        replace(condition, resolution=resolution)
+        for resolution, rows in untargeted(run.samples).groupby("resolution")
+        for condition in _of_rung(run, rows, settings)
+    ]
+    found += against(baseline, run, settings.max_drop) if baseline else []
+    yield from (replace(c, reason=f"at {c.resolution} px, {c.reason}") for c in found)
 
 
 def _evidence(run: Run) -> Iterator[Condition]:
@@ -142,7 +106,7 @@ def _evidence(run: Run) -> Iterator[Condition]:
         ("photos_read", data["read_share"], LEAST_SHARE, "{:.0%} of the files were read, and {:.0%} must be"),
         ("photos", data["images"], LEAST_PHOTOS, "{} photos were judged, and {} must be"),
     ):
-        yield _at_least(
+        yield at_least(
             name, value, limit, "too little evidence: " * (value < limit) + words.format(value, limit)
         )
 
@@ -150,10 +114,6 @@ def _evidence(run: Run) -> Iterator[Condition]:
 def _judged(rows: pd.DataFrame, settings: Gating) -> dict[str, pd.DataFrame]:
     """The rows as the gate reads them, for each column that it reads."""
     return {column: strongest(rows, column) for column in judged_norms(settings, "l2")}
-
-
-def _holds(name: str, passed: bool, reason: str) -> Condition:
-    return Condition(name, 1 if passed else 0, 1, passed, reason)
 
 
 def _tightness(rows: pd.DataFrame, settings: Gating, blind: bool) -> Iterator[Condition]:
@@ -164,54 +124,91 @@ def _tightness(rows: pd.DataFrame, settings: Gating, blind: bool) -> Iterator[Co
             words = (
                 "the model gives no gradient to rely on, so its distances are loose (see --allow-black-box)"
             )
-            yield _holds("gradient", False, words)
+            yield holds("gradient", False, words)
         return
     if not settings.allow_black_box:
-        yield _holds("gradient", True, "no figure rests on a missing gradient")
+        yield holds("gradient", True, "no figure rests on a missing gradient")
     if loose:
         words = (
             "its figures are loose: they were still falling when the effort ran out (try --effort thorough)"
         )
-        yield _holds("settled", False, f"the model cannot be judged, as {words}")
+        yield holds("settled", False, f"the model cannot be judged, as {words}")
     else:
-        yield _holds("settled", True, "no figure was still falling when the attack ended")
+        yield holds("settled", True, "no figure was still falling when the attack ended")
 
 
-def _of_rung(rows: pd.DataFrame, settings: Gating, data: dict[str, Any]) -> Iterator[Condition]:
+def _of_rung(run: Run, rows: pd.DataFrame, settings: Gating) -> Iterator[Condition]:
     """A photo that could not be read counts as one that the model got wrong."""
-    right = correct(rows)
+    data = run.summary["data"]
     yield _discernment(rows, data["classes"])
-    if settings.min_accuracy is not None:
-        if data["labelled"]:
-            accuracy = len(right) / (len(rows) + data["unreadable"])
-            words = f"accuracy is {accuracy:.1%}, and must be at least {settings.min_accuracy:.1%}"
-            yield _at_least("accuracy", accuracy, settings.min_accuracy, words)
-        else:
-            yield _unknown("accuracy", settings.min_accuracy, "the photos have no labels")
-    if settings.gates_robustness and len(right):
-        judged = _judged(right, settings)
-        fooled = min(float(np.isfinite(own[column]).mean()) for column, own in judged.items())
-        words = "the attack fooled {} of the photos"
-        words += ", so MSE90 was not reached, which is no proof of robustness" * (fooled < RATE)
-        yield _figure_at_least(
-            "fooled", fooled, RATE, words, f"{fooled:.0%}", any(map(is_loose, judged.values()))
-        )
+    if settings.gates_robustness and len(right := correct(rows)):
+        yield _fooled(right, settings)
     if settings.fail_under:
         yield _mse90(strongest(rows, "mse"), settings.fail_under, data)
+    for name, floor, conditions in (
+        ("accuracy", settings.min_accuracy, _accuracy),
+        ("class_accuracy", settings.min_class_accuracy, _class_accuracy),
+        ("robust_accuracy", settings.min_robust_accuracy, _robust_accuracy),
+        ("certified_accuracy", settings.min_certified_accuracy, _certified_accuracy),
+    ):
+        if floor is not None and data["labelled"]:
+            yield from conditions(run, rows, floor)
+        elif floor is not None:
+            yield unknown(name, floor, "the photos have no labels")
 
 
-def _robust_accuracy(rows: pd.DataFrame, limit: float, summary: dict[str, Any]) -> Iterator[Condition]:
-    """Over all photos. One that could not be read is not robust."""
-    settings, data = summary["settings"], summary["data"]
-    if not data["labelled"]:
-        yield _unknown("robust_accuracy", limit, "the photos have no labels")
+def _fooled(right: pd.DataFrame, settings: Gating) -> Condition:
+    judged = _judged(right, settings)
+    fooled = min(float(np.isfinite(own[column]).mean()) for column, own in judged.items())
+    words = "the attack fooled {} of the photos"
+    words += ", so MSE90 was not reached, which is no proof of robustness" * (fooled < RATE)
+    return figure_at_least(
+        "fooled", fooled, RATE, words, f"{fooled:.0%}", any(map(is_loose, judged.values()))
+    )
+
+
+def _share_of_all(chances: np.ndarray, run: Run) -> float:
+    return float(chances.sum() / (len(chances) + run.summary["data"]["unreadable"]))
+
+
+def _accuracy(run: Run, rows: pd.DataFrame, floor: float) -> Iterator[Condition]:
+    accuracy = _share_of_all(right_chances(rows), run)
+    yield at_least(
+        "accuracy", accuracy, floor, f"accuracy is {accuracy:.1%}, and must be at least {floor:.1%}"
+    )
+
+
+def _class_accuracy(run: Run, rows: pd.DataFrame, floor: float) -> Iterator[Condition]:
+    data = run.summary["data"]
+    by_class = pd.Series(right_chances(rows)).groupby(rows["label"].to_numpy()).agg(["mean", "size"])
+    if absent := sorted(set(data["class_mapping"].values()) - set(by_class.index)):
+        why = f"no photo of {data['classes'][absent[0]]!r} was judged. Raise --limit, or mend its files"
+        yield unknown("class_accuracy", floor, why)
         return
-    rows = strongest(rows)
-    distances = np.append(rows["distance"], np.zeros(data["unreadable"]))
+    label = by_class["mean"].idxmin()
+    accuracy, photos = by_class.loc[label]
+    words = f"the weakest class, {data['classes'][int(label)]!r}, has an accuracy of {accuracy:.1%} on "
+    yield at_least(
+        "class_accuracy", accuracy, floor, f"{words}{photos:.0f} photos, and must have {floor:.1%}"
+    )
+
+
+def _robust_accuracy(run: Run, rows: pd.DataFrame, floor: float) -> Iterator[Condition]:
+    settings, rows = run.summary["settings"], strongest(rows)
     for eps in settings["eps"]:
-        share, budget = robust_share(distances, eps).value, show_budget(eps, settings["norm"])
-        words = f"robust accuracy at {budget} is {{}}, and must be at least {limit:.1%}"
-        condition = _figure_at_least("robust_accuracy", share, limit, words, f"{share:.1%}", is_loose(rows))
+        share, budget = _share_of_all(robust_chances(rows, eps), run), show_budget(eps, settings["norm"])
+        words = f"robust accuracy at {budget} is {{}}, and must be at least {floor:.1%}"
+        condition = figure_at_least("robust_accuracy", share, floor, words, f"{share:.1%}", is_loose(rows))
+        yield replace(condition, eps=eps)
+
+
+def _certified_accuracy(run: Run, rows: pd.DataFrame, floor: float) -> Iterator[Condition]:
+    certificates = run.tables["certificates"]
+    radii = certificates.loc[certificates["resolution"] == rows["resolution"].iloc[0], "radius"]
+    for eps in run.summary["settings"]["eps"]:
+        share = robust_share(np.append(radii, np.zeros(run.summary["data"]["unreadable"])), eps).value
+        words = f"the smoothed model's certified accuracy at {show_budget(eps, 'l2')} is {share:.1%}, "
+        condition = at_least("certified_accuracy", share, floor, f"{words}and must be at least {floor:.1%}")
         yield replace(condition, eps=eps)
 
 
@@ -244,67 +241,6 @@ def _mse90(rows: pd.DataFrame, limit: float, data: dict[str, Any]) -> Condition:
         shown += f" and {len(favored) - 3} more classes" * (len(favored) > 3)
         value, over = rest, f"all photos outside {shown}, which the model favors,"
     if math.isinf(value):
-        return _unknown("mse90", limit, "the attack did not reach it")
+        return unknown("mse90", limit, "the attack did not reach it")
     words = f"MSE90 over {over} is {{}}, and must be at least {limit:.2e}"
-    return _figure_at_least("mse90", value, limit, words, f"{value:.2e}", is_loose(rows))
-
-
-def _shared_measure(baseline: Run, run: Run) -> str | None:
-    """The column in which the default search measured both runs."""
-    old, new = baseline.summary["settings"], run.summary["settings"]
-    if (old["method"], old["norm"]) == ("auto", "l2") or "mse_default" in baseline.samples:
-        return "mse"
-    alike = old["method"] == new["method"] == "auto" and old["norm"] == new["norm"]
-    return "distance" if alike and EFFORTS.index(new["effort"]) >= EFFORTS.index(old["effort"]) else None
-
-
-def _unfavored_pairs(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
-    """With no labels, no loss of accuracy would show that the new model leans toward a class."""
-    both = new.drop(columns="label").merge(old[["photo"]].assign(label=old["prediction"]), on="photo")
-    return paired_rows(old, new[~new["prediction"].isin(chance.favored(both))])
-
-
-def _against(baseline: Run, run: Run, resolution: int) -> Iterator[Condition]:
-    """The model fails where the whole paired interval lies on the worse side, so a value is its upper end."""
-    old, new = (strongest(r[r["resolution"] == resolution], "mse") for r in pairing.identified(baseline, run))
-    if not len(old):
-        yield _unknown("baseline_photos", LEAST_SHARE, "the baseline was not measured at this resolution")
-        return
-    pairs = paired_rows(old, new)
-    words = f"this run has {len(pairs)} of the baseline's {len(old)} photos, and must have {LEAST_SHARE:.0%}"
-    yield (shared := _at_least("baseline_photos", len(pairs) / len(old), LEAST_SHARE, words))
-    if not shared.passed:
-        return
-    column, differing = _shared_measure(baseline, run), pairing.differences(baseline, run)
-    labelled = [side.summary["data"]["labelled"] for side in (baseline, run)]
-    result = paired_results(pairs if any(labelled) else _unfavored_pairs(old, new), column or "mse")
-    few = f"an interval needs {bootstrap.LEAST_IMAGES} photos that both models get right and the attack fools"
-
-    def unless_worse(
-        name: str, key: str, limit: float, words: str, spec: str, loose: bool = False
-    ) -> Condition:
-        value, low, high = (result[key + end] for end in ("", "_low", "_high"))
-        if math.isinf(high):
-            return _unknown(name, limit, few if math.isinf(low) else "the attack failed on too many photos")
-        shown = f"{value:{spec}} ({low:{spec}} to {high:{spec}})"
-        return _figure_at_least(name, high, limit, words, shown, loose)
-
-    if all(labelled):
-        words = f"accuracy is {result['accuracy_second']:.1%} against the baseline's "
-        words += f"{result['accuracy_first']:.1%}, a change of {{}}"
-        yield unless_worse("baseline_accuracy", "accuracy_change", 0.0, words, "+z.1%")
-    elif any(labelled):
-        yield _unknown("baseline_accuracy", 0.0, "only one of the runs has labels")
-    if column is None:
-        why = "the baseline was measured with another attack. Measure it again with the default one"
-        yield _unknown("baseline_robustness", SAME_WITHIN, why)
-        return
-    size = "MSE" if column == "mse" else "distance"
-    aside = f"; the runs also differ in {' and '.join(differing)}" * bool(differing)
-    for name, key, what in (
-        ("baseline_robustness", "typical", f"the typical photo's {size}"),
-        ("baseline_at_90", "ratio", f"the {size} that fools 90%"),
-    ):
-        yield unless_worse(
-            name, key, SAME_WITHIN, f"{what} is {{}} times the baseline's{aside}", ".2f", is_loose(pairs)
-        )
+    return figure_at_least("mse90", value, limit, words, f"{value:.2e}", is_loose(rows))

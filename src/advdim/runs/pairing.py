@@ -9,7 +9,7 @@ from advdim.errors import InputError
 from advdim.runs.run import Run
 
 ATTACK = ("method", "norm", "effort", "step", "queries")
-PREPROCESSING = ("fit", "sizes", "mean", "std", "defense", "jpeg_quality")
+RESIZING, NORMALIZATION, DEFENSE = ("fit", "sizes"), ("mean", "std"), ("defense", "jpeg_quality")
 FIRST_ATTACK = "3"  # the revision of the attack in runs that do not record it
 
 
@@ -57,10 +57,14 @@ def differences(first: Run, second: Run) -> dict[str, str]:
             if a.get(key) != b.get(key)
         )
 
+    # The same pixels may come about in ways that are named differently, and another file may hold its mean.
+    inputs = [run.summary["data"].get("inputs") for run in (first, second)]
+    resizing = () if inputs[0] and inputs[0] == inputs[1] else RESIZING
+    normalization = NORMALIZATION if a.get("model") == b.get("model") else ()
     found = {
         "attack": changed((*ATTACK, "revision")),
         "photos": _other_photos(first, second),
-        "preprocessing": changed(PREPROCESSING),
+        "preprocessing": changed((*resizing, *normalization, *DEFENSE)),
     }
     return {aspect: words for aspect, words in found.items() if words}
 

@@ -14,6 +14,7 @@ import pandas as pd
 from advdim import __version__, storage
 from advdim.errors import InputError, first_line
 from advdim.runs.upgrade import upgraded
+from advdim.runs.verdict import sentence
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,13 +79,15 @@ class Run:
         return figure_of(self, name)
 
     def __repr__(self) -> str:
-        return f"{self.summary.get('answer', '')} Report: {self.report}"
+        parts = (sentence(self.summary), self.summary.get("answer"), f"Report: {self.report}")
+        return " ".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
         from advdim.plots.notebook import as_html
 
         heading, *rows = self.summary.get("short_table") or [[]]
         lines = [self.summary.get("answer", ""), *map(" ".join, self.summary.get("plain_words", {}).items())]
+        lines = list(filter(None, [sentence(self.summary), *lines]))
         return as_html("\n".join([*lines, f"Report: {self.report}"]), pd.DataFrame(rows, columns=heading))
 
 

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from advdim.runs.verdict import OPENING
+
 ATTACK_TABLES = ("samples", "validation", "controls")
 # The findings that make each flag true in a run that has none. Only another method than auto is outdone.
 NO_GRADIENT = {"no_gradient", "misleading"}
@@ -26,11 +28,18 @@ def upgraded(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], T
     budgets = _challenged(summary["settings"], tables.get("samples", pd.DataFrame()))
     networks = [entry | {"challenged": entry.get("challenged", budgets)} for entry in summary["networks"]]
     flagged = {name: _flagged(tables[name], networks) for name in ATTACK_TABLES if name in tables}
-    summary = summary | {"networks": networks}
+    summary = without_verdict_in_answer(summary) | {"networks": networks}
     if gate := summary.get("gate"):
         conditions = [c | {"loose": c.get("loose", False)} for c in gate.get("conditions", [])]
         summary["gate"] = gate | {"conditions": conditions} if conditions else gate
     return summary, tables | flagged
+
+
+def without_verdict_in_answer(summary: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0, the answer ended in the gate's verdict."""
+    if "gate" not in summary or "answer" not in summary:
+        return summary
+    return summary | {"answer": summary["answer"].partition(OPENING)[0].rstrip()}
 
 
 def _challenged(settings: dict[str, Any], rows: pd.DataFrame) -> list[float]:

@@ -34,6 +34,7 @@ Listed = BeforeValidator(as_items)
 Distinct = AfterValidator(lambda items: list(dict.fromkeys(items)))
 Statistic = Annotated[list[float], BeforeValidator(as_numbers), Field(min_length=1)]  # for each channel
 Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Resolutions = Annotated[
     list[Annotated[int, AfterValidator(check_resolution)]],
@@ -152,22 +153,27 @@ class Scalable(Common):
 
 class Gating(Settings):
     fail_under: Positive | None = None
-    min_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
-    min_robust_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None  # at each of the run's budgets
+    min_accuracy: Fraction | None = None
+    min_class_accuracy: Fraction | None = None
+    min_robust_accuracy: Fraction | None = None  # at each of the run's budgets
+    min_certified_accuracy: Fraction | None = None  # of the smoothed model, likewise
     baseline: Annotated[str, Field(min_length=1)] | None = None  # a run folder
+    max_drop: Annotated[float, Field(ge=0, lt=1)] = 0.01  # against it: one photo in a hundred
     allow_black_box: bool = False
 
     @property
-    def gates_mse(self) -> bool:
-        return bool(self.fail_under or self.baseline)
+    def gates_distance(self) -> bool:
+        """In the run's own norm."""
+        return bool(self.baseline) or self.min_robust_accuracy is not None
 
     @property
     def gates_robustness(self) -> bool:
-        return self.gates_mse or self.min_robust_accuracy is not None
+        return bool(self.fail_under) or self.gates_distance
 
     @property
     def gated(self) -> bool:
-        return self.gates_robustness or self.min_accuracy is not None
+        floors = (self.min_accuracy, self.min_class_accuracy, self.min_certified_accuracy)
+        return self.gates_robustness or any(floor is not None for floor in floors)
 
 
 class Selecting(Common):

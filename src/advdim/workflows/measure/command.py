@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from advdim.report.build import write_report
+from advdim.runs.baseline import open_baseline
 from advdim.runs.folder import claimed
-from advdim.runs.gate import open_baseline
 from advdim.runs.run import Run
-from advdim.runs.verdict import withdraw
 from advdim.settings.common import OUTSIDE, validated
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import name_of_images, named
 from advdim.workflows.measure.models import by_name, folder_names
 from advdim.workflows.measure.settings import MeasureSettings
+from advdim.workflows.measure.withdrawing import withdraw
 from advdim.workflows.place import photo_paths, run_folder
 
 
@@ -35,7 +35,7 @@ def measure(
     `method` may be whatever `advdim.attack` takes.
     """
     if out := options.get("out"):  # first of all, since even the arguments may be bad
-        withdraw(Path(out).expanduser())
+        withdraw(Path(out).expanduser(), options.get("baseline"))
     function = oracle if callable(oracle) else None
     method = None if isinstance(options.get("method"), str) else options.pop("method", None)
     options |= {"method": OUTSIDE} if method else {}
@@ -44,13 +44,13 @@ def measure(
     sources = [(given, own.get("weights")) for given, own in models.values()]
     folder = run_folder("measure", out, *folder_names(sources, name_of_images(images)))
     if not out:
-        withdraw(folder)
+        withdraw(folder, options.get("baseline"))
     checked = []
     for name, (given, own) in models.items():
         module, transform, own = named(given, images, own)
         settings = validated(MeasureSettings, own)
         checked.append((name, settings, module, transform))
-    baseline = open_baseline(settings, folder)
+    baseline = open_baseline(settings.baseline) if settings.baseline else None
 
     with loading_libraries():
         from advdim.jobs.attacking import TUNING_IMAGES

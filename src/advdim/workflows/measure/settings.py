@@ -51,6 +51,14 @@ class MeasureSettings(OfModel, Scalable, Gating):
         return self
 
     @model_validator(mode="after")
+    def _gate_applies(self) -> Self:
+        if self.min_certified_accuracy is not None and not (self.certify and self.eps and self.norm == "l2"):
+            raise InputError("min_certified_accuracy needs a radius, as in --certify --eps 0.25 --norm l2.")
+        if self.max_drop != Gating().max_drop and not self.baseline:
+            raise InputError("max_drop is a loss against another run: use it with --baseline.")
+        return self
+
+    @model_validator(mode="after")
     def _smoothing_applies(self) -> Self:
         if not self.smoothing and (stray := sorted({"sigma", "draws"} & self.model_fields_set)):
             raise InputError(f"{stray[0]} belongs to randomized smoothing: use it with --certify.")

@@ -1,5 +1,6 @@
 """`advdim measure`: attack each of a user's models at each resolution."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pandas as pd
 from advdim import devices
 from advdim.analysis.loose import is_loose
 from advdim.attacks.algorithms.registry import Method
+from advdim.data.pixels import as_unit
 from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import Pool, execute
@@ -25,6 +27,7 @@ from advdim.workflows.measure.settings import MeasureSettings
 from advdim.workflows.target.target import Target
 
 NO_USABLE_GRADIENT = {"no_gradient", "misleading", "masked"}  # the findings that --allow-black-box accepts
+DIGESTED = 8  # photos: enough to hold some that are not square, where a crop differs from a squash
 
 
 def measure_into(
@@ -63,7 +66,7 @@ def measure_into(
     failures = execute([job for network in networks for job in network.jobs], pool, strict=True)
 
     accounts = {
-        name: notes | {"data": model.describe(_skipped(plans[name]))}
+        name: notes | {"data": model.describe(_skipped(plans[name])) | {"inputs": _inputs(model)}}
         for name, (model, notes) in about.items()
     }
     summary = accounts[models[0].name] | {
@@ -90,6 +93,14 @@ def _settings(model: Target) -> MeasureSettings:
     norms = gate.judged_norms(settings, settings.norm).values()
     judged = any(gate.is_default_attack(settings.model_dump(), norm) for norm in norms)
     return settings.model_copy(update={"eight_bit": True}) if judged else settings
+
+
+def _inputs(model: Target) -> dict[int, str]:
+    """At each resolution, a digest of the pixels that the model is given for a few of the photos."""
+    some = sorted(model.photos, key=lambda photo: photo.digest)[:DIGESTED]
+    return {
+        r: hashlib.sha256(as_unit(model.read(some, r)[0]).tobytes()).hexdigest() for r in model.resolutions
+    }
 
 
 def _skipped(networks: list[Measurement]) -> dict[str, str]:
