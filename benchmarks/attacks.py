@@ -57,6 +57,11 @@ SUITE = {
     "CLIP, TrashNet": Case("clip-standard-64", TRASHNET, 64),
     "ResNet-18, 8-bit": Case(RESNET18, IMAGENET, 160, quantize=True),
     **{f"ResNet-18, {norm}": Case(RESNET18, IMAGENET, 160, norm=norm) for norm in ("linf", "l1", "l0")},
+    "MobileNet, small, targeted": Case(MOBILENET, IMAGENET, 96, True),
+    "MobileNet, small, 8-bit": Case(MOBILENET, IMAGENET, 96, quantize=True),
+    **{
+        f"MobileNet, small, {norm}": Case(MOBILENET, IMAGENET, 96, norm=norm) for norm in ("linf", "l1", "l0")
+    },
 }
 
 

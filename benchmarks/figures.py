@@ -26,6 +26,9 @@ CASES = [
     ("Thermometer LeNet", "l2"),
     ("Median SiLU", "l2"),
     ("Dead-zone perceptron", "l2"),
+    ("Saturating SiLU", "l2"),
+    ("Opening LeNet", "l2"),
+    ("Perceptron committee", "l2"),
     ("CIFAR-10 small", "linf"),
     ("CIFAR-10 certified", "l2"),
 ]

@@ -13,6 +13,7 @@ from advdim import cli
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+TACTICS = "advdim.attacks.strategy.challenge.TACTICS"
 COLOR_MODEL = """
 import torch
 
@@ -54,7 +55,15 @@ def seeded():
 @pytest.fixture
 def unchallenged(monkeypatch):
     """The first search alone. The challenge takes most of a small job's time, and has its own tests."""
-    monkeypatch.setattr("advdim.attacks.strategy.challenge.TACTICS", [])
+    monkeypatch.setattr(TACTICS, [])
+
+
+@pytest.fixture(scope="module")
+def all_unchallenged():
+    """The same for a whole file whose subject is not the attack, with the runs that its tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TACTICS, [])
+        yield
 
 
 def write_photos(root, per_class, side=48):

@@ -50,6 +50,7 @@ def lost_node():
 
     Path("net.py").write_text(MODEL)
     options = {"resolutions": 16, "targets": "all", "allow_chance": True, "eight_bit": False, "limit": 32}
+    options |= {"effort": "quick"}
     local = advdim.measure("net.py:build", "photos", out="local", **options)
     node = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
     cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
@@ -90,6 +91,7 @@ def local_study():
         "regimes": "standard,adversarial",
         "epochs": 2,
         "limit": 4,
+        "effort": "quick",
     }
     local, listeners = advdim.run_study("photos", out="local", **options), set()
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from digits import digits, network, ratio
 from PIL import Image
+from releases import blank_figures  # noqa: F401
 from test_obstacles import WrongBackward
 from torch import nn
 from truth import assert_near, linear, optimum

@@ -174,7 +174,7 @@ def test_sigmoids_that_saturate_are_judged_on_their_own_output(shift):
     def model(x):
         return torch.sigmoid(net(x) + shift)
 
-    result = advdim.attack(model, images)
+    result = advdim.attack(model, images, effort="quick")
     assert result.prediction.equal(model(images).argmax(1)) and result.success.all()
     assert (model(result.adversarial).argmax(1) != result.prediction).all()
 
@@ -215,7 +215,7 @@ def test_nan_on_photos_names_the_files(few_photos, tmp_path):
         lambda x: torch.where(x >= 0.5, 1.0, 0.0),
     ],
 )
-def test_a_threshold_is_attacked_as_the_same_model_written_with_round(front):
+def test_a_threshold_is_attacked_as_the_same_model_written_with_round(front, unchallenged):
     net, images = convnet(), torch.rand(12, 3, 12, 12)
     result, rounded = (advdim.attack(lambda x, f=f: net(f(x)), images) for f in (front, torch.round))
     assert "rounding" in result.findings

@@ -2,10 +2,13 @@ import json
 import shutil
 
 import pandas as pd
+import pytest
 from releases import Colors, blank_figures, measure, unmet  # noqa: F401
 
 import advdim
 from advdim.analysis import curves
+
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
 
 def test_leaning_toward_a_class_fails_a_baseline_with_no_labels(photos, tmp_path):

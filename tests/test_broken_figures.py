@@ -7,6 +7,8 @@ from releases import Colors, measure
 import advdim
 from advdim.report import build, classes, rates
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 
 def test_every_photo_is_misclassified_at_two_resolutions(few_photos, tmp_path):
     run = measure(

@@ -33,7 +33,7 @@ def test_links_lead_somewhere():
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
-def test_the_theory_example_matches_the_linear_law(tmp_path):
+def test_the_theory_example_matches_the_linear_law(tmp_path, unchallenged):
     example = runpy.run_path(str(ROOT / "examples/subspace_theory.py"))
     gaps = example["main"](str(tmp_path / "figure.png"), count=20, draws=1)
     assert max(gap for (model, _), gap in gaps.items() if model == "Linear") <= 0.051

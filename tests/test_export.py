@@ -8,6 +8,7 @@ import pytest
 import timm
 import tiny  # noqa: F401
 import torch
+from releases import blank_figures  # noqa: F401
 from torch import nn
 
 import advdim
@@ -17,6 +18,8 @@ from advdim.models.checkpoint import save_checkpoint
 from advdim.models.defenses import behind
 from advdim.models.denoiser import DnCNN
 from advdim.models.own_code import Code, own_backbone, own_defense
+
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
 FORMATS = ("safetensors", "pt2", "onnx")
 CLASSES = ["blue", "green", 'ré"d, ish']

@@ -13,6 +13,8 @@ from sklearn.metrics import cohen_kappa_score
 import advdim
 from advdim.analysis import chance
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 FORMAT_1 = Path(__file__).parent / "runs" / "format-1"
 
 

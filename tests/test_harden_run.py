@@ -13,6 +13,8 @@ import advdim
 from advdim.report.hardening import paired_gain
 from advdim.training import loop
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 NET = """
 import torch
 from torch import nn

@@ -159,7 +159,7 @@ def test_a_rough_stretch_far_from_the_photo_is_no_masked_gradient(frequency):
         margin = 10 + shift + 30 * (-shift - 0.03).relu() * torch.sin(frequency * shift)
         return torch.stack([margin, 0 * margin], 1)
 
-    result = advdim.attack(model, torch.full((1, *SHAPE), 0.5), effort="quick")
+    result = advdim.attack(model, torch.full((1, *SHAPE), 0.5), method=advdim.PGD(steps=1))
     assert "masked" not in result.findings
 
 

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from releases import blank_figures  # noqa: F401
 from torch import nn
 
 import advdim
 from advdim.errors import InputError
 from advdim.models.backbones import head_of
 from advdim.models.own_code import Code, own_backbone
+
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
 NETS = """
 from pathlib import Path

@@ -15,6 +15,8 @@ import advdim
 from advdim import storage
 from advdim.data.gathering import gathered
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 SMALL = T.Compose([T.Resize((4, 4)), T.ToTensor()])
 
 

@@ -24,7 +24,7 @@ def test_rows_from_ray_match_a_local_run(scenario, tmp_path):
     settings = os.environ | {
         "OMP_NUM_THREADS": "1",
         "RAY_worker_niceness": "0",
-        "PYTHONPATH": str(tests),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(tests), os.getenv("PYTHONPATH")])),
         "HOME": str(tmp_path),
     }
     result = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=400)

@@ -21,6 +21,8 @@ from advdim.jobs.execution import execute
 from advdim.jobs.job import Job
 from advdim.workflows.study import plan
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 FORMAT_1 = Path(__file__).parent / "runs" / "format-1"
 STUDY = {"backbones": "tiny_backbone", "learning_rate": 0.01, "resolutions": 8, "epochs": 6, "limit": 2}
 STUDY |= {"localize": False, "effort": "quick"}

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny  # noqa: F401
+from releases import blank_figures  # noqa: F401
 from scipy import stats
 
 import advdim
@@ -15,6 +16,8 @@ from advdim.analysis.seeds import quantile_over_seeds, share_over_seeds
 from advdim.analysis.targeted import overhead_table
 from advdim.errors import InputError
 from advdim.jobs.job import Job
+
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
 SMALL = {"backbones": "tiny_backbone", "learning_rate": 0.01, "resolutions": [16], "epochs": 6}
 SMALL |= {"limit": 4, "localize": False, "effort": "quick"}

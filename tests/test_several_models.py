@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 import advdim
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 
 class Reversed(torch.nn.Module):
     """`Colors` with another order of classes, and a size of its own."""

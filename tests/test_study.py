@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from releases import blank_figures  # noqa: F401
 
 import advdim
 from advdim.jobs import attacking
@@ -17,6 +18,8 @@ from advdim.training import finetune, loop
 from advdim.training.adversarial import Recipe
 from advdim.workflows.study import plan
 from advdim.workflows.study.settings import study_settings
+
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
 SMALL = {
     "backbones": "tiny_backbone",
@@ -179,6 +182,7 @@ def test_a_study_killed_five_times_ends_with_the_same_rows(photos, tmp_path):
     out = tmp_path / "killed"
     script = (
         "import advdim.training.loop as loop, advdim; loop.SAVE_EVERY = 0; "
+        "import advdim.attacks.strategy.challenge as challenge; challenge.TACTICS = []; "
         f"advdim.run_study({str(photos)!r}, out={str(out)!r}, **{options!r})"
     )
     for delay in torch.rand(5).tolist():

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from releases import blank_figures  # noqa: F401
 from test_docs import ROOT, blocks
 
 import advdim

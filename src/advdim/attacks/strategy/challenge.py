@@ -24,8 +24,8 @@ FREE_REACH = 2.5  # the same with no gradient, where gains come by luck and a sa
 LONGER_SAMPLE = 3  # at most, for a tactic that has already worked
 LEAST_SAMPLE = 2  # however small the job
 LEAST_WAVE = 12  # images that get a tactic before its gains are looked at again
-NOTICEABLE = 0.005  # a gain that luck in the last digits does not explain
-LINEAR_LENGTH = 0.5  # of each tactic, on a model for which the first search is all but exact
+NOTICEABLE = 0.005  # a gain that luck in the last digits does not explain, and a gap that such luck decides
+LINEAR_LENGTH = 0.3  # of each tactic, on a model for which the first search is all but exact
 SLIP, LEAP = 0.02, 0.1  # gains after which an image is refined, and after which it gets the same tactic again
 log = logging.getLogger(__name__)
 
@@ -136,8 +136,7 @@ class Challenge:
         tactic = turn.tactic
         # A longer run of gradients adds less than the shorter one gained. More queries add more.
         turn.near = self.reach(turn) if tactic.gradient_free else self.gains.typical(tactic.name, turn.level)
-        if self.standing.rough:
-            turn.near = max(turn.near, tactic.near)
+        turn.near = max(turn.near, tactic.near if self.standing.rough else NOTICEABLE)
         turn.waiting = self.open.clone()
         if turn.longest:
             self.gains.of(tactic.name, turn.level).clear()
@@ -215,8 +214,10 @@ class Challenge:
         if turn.tactic.gradient_free:  # it has beaten the gradients, and left an image within its reach
             beaten = self.gains.large(turn.tactic.name, turn.level) >= NOTICEABLE
             return beaten and bool((gap < self.reach(turn)).any())
+        if not standing.figures.least:
+            return self.effort.persists and bool((gap <= NOTICEABLE).any())
         # On a rough model each run is a draw, so one that failed says little about the next.
-        return standing.rough and standing.figures.least and bool((gap <= turn.tactic.near).any())
+        return standing.rough and bool((gap <= turn.tactic.near).any())
 
 
 def sample_of(rows: Tensor, key: Tensor, count: int) -> Tensor:

@@ -14,8 +14,7 @@ from advdim.workflows.place import photo_paths, run_folder
 from advdim.workflows.study.settings import study_settings, with_names
 
 DEMO_PER_CLASS = 240  # leaves 48 test images, and the interval of an MSE90 needs 36 that are right
-# On such smooth images, the default effort's audit may spend minutes on the last 5% of the distances.
-DEMO: dict[str, Any] = {"resolutions": [64, 128, 256], "epochs": 3, "effort": "quick", "synthetic": True}
+DEMO: dict[str, Any] = {"resolutions": [64, 96, 128], "epochs": 3, "synthetic": True}
 
 
 def run_study(source: Any, **options: Any) -> Run:
