@@ -82,7 +82,7 @@ def test_later_chunks_get_what_gained_on_the_first(monkeypatch):
     monkeypatch.setattr(challenge, "FAR_OUT", torch.inf)
     monkeypatch.setattr(runner, "chunk_size", lambda dimension, device: 10)
     images, way = shortcut(30)
-    result = advdim.attack(Shortcut(), images, eps=100)  # no image is near a budget
+    result = advdim.attack(Shortcut(), images, eps=100, norm="l2")  # no image is near a budget
     assert result.findings["audit"] == 30 and (result.distance < 1.2 * way).all()
 
 

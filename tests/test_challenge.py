@@ -57,7 +57,7 @@ def test_the_images_that_decide_a_quantile_are_attacked_again(rate, in_chunks, n
         monkeypatch.setattr(runner, "chunk_size", lambda dimension, device: 12)
     decider = round(40 * rate) - 1
     images, least = trapdoors(40, [decider])
-    result = advdim.attack(Trapdoors(), images, eps=100)
+    result = advdim.attack(Trapdoors(), images, eps=100, norm="l2")
     assert result.distance[decider] < 1.05 * least[decider]
     assert result.distance_at(rate).value == pytest.approx(float(least.sort().values[decider]), rel=0.01)
     assert result.audit["settled"] and not result.loose
@@ -66,7 +66,7 @@ def test_the_images_that_decide_a_quantile_are_attacked_again(rate, in_chunks, n
 def test_shards_end_in_a_challenge_of_the_whole_jobs_quantiles(no_samples, tmp_path, monkeypatch):
     monkeypatch.setattr(attacking, "CPU_SHARD", 12)
     images, least = trapdoors(40, [35])
-    options = {"allow_chance": True, "eps": 100, "save_examples": True}
+    options = {"allow_chance": True, "eps": 100, "norm": "l2", "save_examples": True}
     run = advdim.measure(Trapdoors(), images, out=tmp_path / "run", **options)
     rows = run.samples.sort_values("distance")
     assert len(rows) == 40 and not rows["loose"].any()
@@ -91,8 +91,8 @@ def test_a_budget_is_challenged_alike_by_every_entry_point(asked, no_samples, tm
     eps = 0.999 * float(plain[6]) if asked else 1.0
     hidden = int((plain > eps).nonzero()[0])
     images, least = trapdoors(40, [hidden])
-    truth, options = float((least > eps).double().mean()), {"eps": eps} if asked else {}
-    assert advdim.robust_accuracy(Trapdoors(), images, eps=eps).value == truth
+    truth, options = float((least > eps).double().mean()), {"eps": eps, "norm": "l2"} if asked else {}
+    assert advdim.robust_accuracy(Trapdoors(), images, eps=eps, norm="l2").value == truth
     assert advdim.attack(Trapdoors(), images, **options).robust_accuracy(eps) == truth
     run = advdim.measure(Trapdoors(), images, out=tmp_path / "run", allow_chance=True, **options)
     assert (run.samples["distance"] > eps).mean() == truth and eps in run.summary["networks"][0]["challenged"]
@@ -152,5 +152,7 @@ def test_a_figure_that_is_still_falling_is_loose_and_fails_a_gate(tmp_path, monk
 
 def test_quick_effort_does_less_at_a_budget():
     model, images = network(), digits()[0][:100]
-    quick, default = (advdim.robust_accuracy(model, images, eps=0.4, effort=e) for e in ("quick", "default"))
+    quick, default = (
+        advdim.robust_accuracy(model, images, eps=0.4, norm="l2", effort=e) for e in ("quick", "default")
+    )
     assert quick.steps.sum() < 0.5 * default.steps.sum() and quick.value <= default.value + 0.02

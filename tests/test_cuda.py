@@ -129,7 +129,7 @@ def test_robust_accuracy_records_each_size_once_for_any_number_of_budgets(graphs
     model, images = network(), digits()[0][:16]
     for budgets in ([0.3, 0.5], [0.3, 0.4, 0.5]):
         graphs.clear()
-        scores = advdim.robust_accuracy(model, images, eps=budgets, effort="quick", device="cuda")
+        scores = advdim.robust_accuracy(model, images, eps=budgets, norm="l2", effort="quick", device="cuda")
         assert 1 <= len(graphs) <= 3 * RECORDED_RULES
         for score in scores.values():
             assert (model(score.adversarial).argmax(1) == model(images).argmax(1)).equal(score.robust)
@@ -235,5 +235,5 @@ def test_a_recurrent_model_is_attacked_by_its_gradient_with_no_dropout(kind, unc
 
 def test_a_recurrent_model_is_hardened():
     model, images = Reader(), torch.rand(24, *SHAPE)
-    hardened = advdim.harden(model, images, torch.arange(24) % 3, eps=0.1, epochs=1, device="cuda")
+    hardened = advdim.harden(model, images, torch.arange(24) % 3, eps=0.1, norm="l2", epochs=1, device="cuda")
     assert not hardened.rnn.weight_hh_l0.equal(model.rnn.weight_hh_l0) and hardened.rnn.dropout == 0.5

@@ -84,7 +84,7 @@ def speedups(summary):
 def test_measure_and_report(gpu, summary_of, command, net, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "HALVE_FROM", 0)
     monkeypatch.setattr(copies, "COMPILE_FROM", 0)
-    extras = ("--eps", 0.5, "--targets", "all", "--save-examples", *CERTIFY)
+    extras = ("--eps", 0.5, "--norm", "l2", "--targets", "all", "--save-examples", *CERTIFY)
     summary, folder = summary_of("measure", net, photos, *QUICK, *extras), tmp_path / "run"
     rows, certificates = (pd.read_parquet(folder / f"{name}.parquet") for name in ("samples", "certificates"))
     assert len(rows) == len(list((folder / "examples").rglob("*.png"))) == 3 * 3
@@ -128,7 +128,7 @@ def test_the_demo(gpu, summary_of, monkeypatch, tmp_path):
 
 
 def test_harden_and_export(gpu, summary_of, command, net, photos, tmp_path):
-    summary_of("harden", net, photos, "--eps", 0.1, "--epochs", 1, "--limit", 6)
+    summary_of("harden", net, photos, "--eps", 0.1, "--norm", "l2", "--epochs", 1, "--limit", 6)
     weights, out = tmp_path / "run/networks/hardened.safetensors", tmp_path / "hardened.pt2"
     assert command("export", net, "--weights", weights, "--out", out)[0] == 0
     exported, images = advdim.load_model(out), torch.rand(2, 3, 8, 8)

@@ -132,7 +132,7 @@ def test_graphs_go_on_after_memory_ran_out_in_the_first(machine, card, unchallen
 def test_robust_accuracy_recovers_in_its_challenge(card, run_out_in):
     model, images = convnet(), torch.rand(6, *SHAPE)
     run_out_in(Challenge, "run")
-    score = advdim.robust_accuracy(model, images, eps=0.1, effort="quick", device="cuda")
+    score = advdim.robust_accuracy(model, images, eps=0.1, norm="l2", effort="quick", device="cuda")
     assert card.failures and (model(score.adversarial).argmax(1) == model(images).argmax(1)).equal(
         score.robust
     )

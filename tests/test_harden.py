@@ -105,7 +105,9 @@ def test_every_form_of_the_images_gives_the_same_model():
     levels = (images * 255).round().byte()
     data = TensorDataset(levels / 255, labels)
     forms = [(levels / 255, labels), (levels.numpy(), labels.tolist()), (data,), (DataLoader(data, 7),)]
-    first, *others = (advdim.harden(fragile(), *form, eps=0.5, epochs=2)[1].weight for form in forms)
+    first, *others = (
+        advdim.harden(fragile(), *form, eps=0.5, norm="l2", epochs=2)[1].weight for form in forms
+    )
     assert all(torch.allclose(first, other, atol=1e-6) for other in others)
 
 
@@ -115,7 +117,7 @@ def test_a_class_that_mirroring_would_change_is_kept():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     losses = [
         nn.functional.cross_entropy(
-            advdim.harden(model, images, labels, eps=0.1, epochs=10, **how)(images), labels
+            advdim.harden(model, images, labels, eps=0.1, norm="l2", epochs=10, **how)(images), labels
         )
         for how in ({}, {"mirror": True})
     ]
@@ -139,14 +141,14 @@ class Detached(nn.Linear):
         (fragile, {"labels": None}, "needs the class"),
         (fragile, {"labels": range(8)}, "classes 0 to 1"),
         (fragile, {"eps": 8, "norm": "linf"}, "8/255"),
-        (fragile, {"eps": 8 / 255}, "linf"),
+        (fragile, {"norm": None}, "linf"),
         (fragile, {"eps": 0}, "above 0"),
         (fragile, {"norm": "l0"}, "l2"),
         (fragile, {"images": torch.rand(2, 1, 6, 10), "labels": [0, 1]}, "at least 3"),
     ],
 )
 def test_bad_input_is_named(model, change, message):
-    given = dict(zip(("images", "labels"), two_cues(8), strict=True)) | {"eps": 0.5} | change
+    given = dict(zip(("images", "labels"), two_cues(8), strict=True)) | {"eps": 0.5, "norm": "l2"} | change
     with pytest.raises(InputError, match=message):
         advdim.harden(model(), **given)
 

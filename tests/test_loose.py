@@ -160,7 +160,11 @@ def falling(monkeypatch, name):
         ("Attack", {"min_accuracy": 0.5}, []),
         ("Attack", {"fail_under": 1e-9, "norm": "linf"}, []),
         ("Default attack", {"fail_under": 1e-9, "norm": "linf"}, ["settled"]),
-        ("Default attack", {"min_robust_accuracy": 0.1, "eps": 0.01, "method": "pgd"}, ["settled"]),
+        (
+            "Default attack",
+            {"min_robust_accuracy": 0.1, "eps": 0.01, "norm": "l2", "method": "pgd"},
+            ["settled"],
+        ),
     ],
 )
 def test_a_gate_fails_where_the_attack_that_it_reads_is_loose(

@@ -21,8 +21,11 @@ class Reversed(torch.nn.Module):
 
 def test_each_model_gets_the_rows_that_it_would_get_alone(photos, tmp_path):
     models = {"fair": Colors(), "<b>leaning": Colors((0, 0, 1.0))}
-    run = measure(models, photos, tmp_path / "both", limit=40, eps=0.3, targets=1)
-    alone = [measure(model, photos, tmp_path / "one", limit=40, eps=0.3).samples for model in models.values()]
+    run = measure(models, photos, tmp_path / "both", limit=40, eps=0.3, norm="l2", targets=1)
+    alone = [
+        measure(model, photos, tmp_path / "one", limit=40, eps=0.3, norm="l2").samples
+        for model in models.values()
+    ]
     for name, rows in zip(models, alone, strict=True):
         own = run.by_model()[name].samples.query("target.isna()")
         assert list(own["file"]) == list(rows["file"])

@@ -11,9 +11,8 @@ from advdim.attacks.algorithms.pgd import PGD
 from advdim.attacks.algorithms.registry import Method, resolve_method
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.inputs import Budget, checked_budgets, model_inputs
+from advdim.attacks.inputs import Budget, checked_budgets, checked_norm, model_inputs
 from advdim.attacks.result import AttackResult
-from advdim.attacks.rowwise import NORMS
 from advdim.attacks.strategy.efforts import EFFORTS
 from advdim.attacks.strategy.figures import Figures
 from advdim.attacks.strategy.stages import Scope
@@ -34,7 +33,7 @@ def attack(
     labels: Any = None,
     *,
     target: Any = None,
-    norm: str = "l2",
+    norm: str | None = None,
     eps: Budget | Sequence[Budget] | None = None,
     method: Method = "auto",
     effort: str = "default",
@@ -54,7 +53,7 @@ def attack(
         labels: (N,) or one-hot. By default those that come with the images; without any, the model's own
             predictions are attacked. Multi-hot, (N, labels) of 0 and 1, asks to flip any one label.
         target: A class to reach, or one for each image.
-        norm: "l2", "linf", "l1" or "l0".
+        norm: "l2", "linf", "l1" or "l0". It must be given with `eps`, and is otherwise L2 by default.
         eps: The budgets at which you will read `robust_accuracy`, so that they are challenged as the median
             and MSE90 are. By default the customary ones of the norm.
         method: "auto", "pgd", "simba", "square" or "hopskipjump"; their settings, such as `PGD(step=0.1)`;
@@ -69,7 +68,7 @@ def attack(
     check_callable(model)
     if subspace is not None and not isinstance(subspace, subspaces.Subspace):
         subspace = subspaces.basis(subspace)
-    constraints = Constraints(choose("norm", norm, NORMS), quantize, subspace, box)
+    constraints = Constraints(checked_norm(norm, eps), quantize, subspace, box)
     effort = choose("effort", effort, EFFORTS)
     if resolve_method(method, constraints) and effort != "default":
         raise InputError("effort applies to method 'auto' only.")

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advdim.attacks.rowwise import NORMS
 from advdim.data.gathering import gathered, is_stream, refuse_shuffled
 from advdim.data.images import Images
 from advdim.data.pixels import as_gray, as_tensor, check_layout, check_values
 from advdim.data.preprocessing import Preprocessing
 from advdim.data.streams import indices_of
-from advdim.errors import InputError
+from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Model, size_of
 from advdim.models.predicting import takes_gray
-from advdim.settings.typed import as_budgets, check_budgets
+from advdim.settings.typed import as_budgets, check_budgets, check_default_norm
 
 type Budget = float | str
 NAMED = 5  # images in a message
@@ -46,6 +47,13 @@ def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) ->
     if labels is None and isinstance(source, Images) and described and described.classes:
         own = source.labels_for(described.classes)
     return images, own if labels is None else labels
+
+
+def checked_norm(norm: str | None, eps: Budget | Sequence[Budget] | None) -> str:
+    """L2 is the default only where there is no budget."""
+    if norm is None and eps is not None:
+        check_default_norm(as_budgets(eps))
+    return choose("norm", "l2" if norm is None else norm, NORMS)
 
 
 def checked_budgets(eps: Budget | Sequence[Budget], norm: str) -> tuple[float, ...]:

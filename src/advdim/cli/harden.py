@@ -12,7 +12,7 @@ def harden(
     eps: Annotated[
         str, Option(metavar="SIZE", help="The size of change to withstand, in --norm, such as 0.5 or 4/255.")
     ],
-    norm: Annotated[str | None, Option(metavar="l2|linf", help="Default: l2.")] = None,
+    norm: Annotated[str | None, Option(metavar="l2|linf", help="The norm of --eps. Required.")] = None,
     out: o.Out = None,
     resolutions: Annotated[
         str | None,
@@ -26,7 +26,7 @@ def harden(
         bool | None, Option("--mirror", help="Also train on mirror images, if that keeps every class.")
     ] = None,
     limit: Annotated[
-        int | None, Option(metavar="N", help="Attack at most N of the held-out photos. Default: 500.")
+        int | None, Option(metavar="N", help="Attack at most N held-out photos. Default: 500.")
     ] = None,
     weights: o.Weights = None,
     classes: o.ModelClasses = None,

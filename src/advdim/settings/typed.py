@@ -63,7 +63,7 @@ def as_budgets(value: Any) -> list[float]:
     except (TypeError, ValueError, ZeroDivisionError):
         budgets = set()
     if not budgets or not all(0 <= eps < math.inf for eps in budgets):
-        raise InputError(f"eps: expected sizes of 0 or more, such as 0.5 or 4/255,8/255, got {value!r}.")
+        raise InputError(f"eps: expected sizes above 0, such as 0.5 or 4/255,8/255, got {value!r}.")
     return sorted(budgets)
 
 
@@ -75,7 +75,9 @@ def as_budget(value: Any) -> float:
 
 
 def check_budgets(budgets: list[float], norm: str) -> None:
-    """Pixels run from 0 to 1, so such a budget was meant in levels of 255."""
+    """Refuse those that every model withstands, or that none can."""
+    if 0 in budgets:
+        raise InputError("eps must be above 0: a budget of 0 allows no change, and gives the clean accuracy.")
     if norm == "linf" and (largest := max(budgets, default=0)) >= 1:
         raise InputError(
             f"eps {largest:g} in linf would allow any image at all, since pixels lie in [0,1]. "
@@ -101,9 +103,9 @@ def show_budget(eps: float, norm: str | None = None) -> str:
 
 
 def check_default_norm(budgets: list[float]) -> None:
-    """Where no norm was given. In L2 a budget of a few 255ths is next to nothing, and flatters any model."""
-    if levels := next(filter(None, map(in_levels, budgets)), None):
+    """Where no norm was given. A budget that is large in one norm is next to nothing in another."""
+    if budgets:
         raise InputError(
-            f"eps {levels:g}/255 looks like an L-infinity budget, and the default norm is L2. Say which you "
-            "mean: --norm linf or --norm l2."
+            f"eps {show_budget(budgets[0])} needs its norm, such as --norm linf or --norm l2 "
+            '(in Python, norm="linf"). In L-infinity it bounds each pixel, and in L2 the whole image.'
         )

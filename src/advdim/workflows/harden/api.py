@@ -45,7 +45,7 @@ def harden(
         images, labels: As for `attack`. A tenth, up to 256, are held out to choose the epoch. Judge the
             result on other images, with `robust_accuracy`. The validation and test splits of a
             `load_images` result are left alone.
-        eps: The budget in `norm`, which is "l2" (the default) or "linf".
+        eps: The budget in `norm`, which must be given: "l2" or "linf".
         epochs: 10, or up to 40 on few images.
         learning_rate: AdamW's peak. By default it follows from the model's layers.
         mirror: Also train on mirror images. Leave it off where that changes the class, as with digits.
