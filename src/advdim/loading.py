@@ -49,7 +49,7 @@ def load_images(
             their ImageNet-1k index, and names for their place in the source's own or alphabetical order.
         fit: "squash" resizes the whole photo, and "crop" its center, in place of the model's own recipe.
         label_column: The column of a label file that holds the class.
-        limit: Take a seeded sample of this many.
+        limit: Take a seeded sample of this many, stratified by class.
     """
     if not isinstance(source, str | Path):
         raise InputError(

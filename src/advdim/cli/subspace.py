@@ -12,7 +12,7 @@ def subspace(
     out: o.Out = None,
     resolutions: o.Sizes = None,
     limit: Annotated[
-        int | None, Option(metavar="N", help="Attack a seeded sample of N images. Default: 64.")
+        int | None, Option(metavar="N", help="Attack N images, stratified by class. Default: 64.")
     ] = None,
     families: Annotated[
         str | None,

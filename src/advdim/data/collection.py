@@ -3,14 +3,14 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from advdim.errors import InputError
 from advdim.limits import check_classes
-from advdim.storage import key_of
+from advdim.storage import KEY_LENGTH, key_of
 
 # HEIC is listed so that such photos are reported as unreadable, not passed over in silence.
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm"}
@@ -85,8 +85,28 @@ class Collection:
 
 
 def sample(photos: list[Photo], limit: int | None, seed: int) -> list[Photo]:
-    """A seeded sample in random order. A larger `limit` extends it, so finished work stays useful."""
-    return sorted(photos, key=lambda photo: sample_key(photo.name, seed))[:limit]
+    """All photos in a seeded random order, or a stratified sample of `limit`."""
+    if limit is None:
+        return sorted(photos, key=lambda photo: sample_key(photo.name, seed))
+    order = stratified([photo.name for photo in photos], [photo.label for photo in photos], seed)
+    return [photos[place] for place in order[:limit]]
+
+
+def stratified(names: Sequence[str], labels: Sequence[Hashable], seed: int) -> list[int]:
+    """A seeded order of their places, in which any first part has the classes in their true proportions.
+
+    A larger sample therefore extends a smaller, and finished work stays useful.
+    """
+    sizes, taken, positions = Counter(labels), Counter[Hashable](), dict[int, float]()
+    # A class is spread evenly from a random start, so that one too rare for the sample has its fair chance.
+    starts: dict[Hashable, float] = {}
+    for place in sorted(range(len(names)), key=lambda place: sample_key(names[place], seed)):
+        label = labels[place]
+        if label not in starts:
+            starts[label] = int(key_of(seed, "start", names[place]), 16) / 16**KEY_LENGTH
+        positions[place] = (starts[label] + taken[label]) / sizes[label]
+        taken[label] += 1
+    return sorted(positions, key=positions.__getitem__)
 
 
 def sample_key(name: str, seed: int) -> str:

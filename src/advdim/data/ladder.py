@@ -10,6 +10,7 @@ import numpy as np
 
 from advdim import storage
 from advdim.data.collection import Collection, Photo, conflicts
+from advdim.data.copies import firsts
 from advdim.data.decoding import attempts, picture
 from advdim.data.preprocessing import planes, resized
 from advdim.data.split import assign_splits
@@ -41,9 +42,10 @@ class Ladder:
     rungs: dict[int, Rung]
     conflicts: list[list[str]]
     key: str
+    copies: frozenset[str] = frozenset()  # the held-out photos that repeat another, and are in no figure
 
     def photos(self, split: str) -> list[Photo]:
-        return [photo for photo in self.collection.photos if photo.split == split]
+        return [p for p in self.collection.photos if p.split == split and p.name not in self.copies]
 
     def rows_of(self, photos: Sequence[Photo]) -> np.ndarray:
         return np.array([self.rows[photo.name] for photo in photos], dtype=int)
@@ -142,6 +144,9 @@ def foreseen_ladder(
         kept, photos=[replace(p, split=split) for p, split in zip(kept.photos, splits, strict=True)]
     )
     rows = {photo.name: row for row, photo in enumerate(photos)}
-    return Ladder(
-        kept, rows, rungs, conflicts(kept.photos, identities), storage.key_of(kept.fingerprint, fit)
+    first = firsts(zip(identities, (photo.label for photo in kept.photos), strict=True))
+    copies = frozenset(
+        p.name for p, new in zip(kept.photos, first, strict=True) if not new and p.split != "train"
     )
+    key = storage.key_of(kept.fingerprint, fit)
+    return Ladder(kept, rows, rungs, conflicts(kept.photos, identities), key, copies)

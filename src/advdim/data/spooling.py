@@ -7,7 +7,7 @@ see different pixels under one name.
 import heapq
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset, TensorDataset
 
 from advdim import storage
-from advdim.data.collection import NO_LABEL, Collection, Photo, Span, collected, sample_key
+from advdim.data.collection import NO_LABEL, Collection, Photo, Span, collected, sample_key, stratified
 from advdim.data.decoding import in_parallel
 from advdim.data.gathering import refuse_shuffled
 from advdim.data.hub import list_dataset
@@ -44,6 +44,7 @@ def listed(
 ) -> Iterator[Collection]:
     """Any source of images. From memory, no more than the seeded sample of `limit` need be kept."""
     if labels is not None:
+        labels = list(labels)
         source = _relabelled(source, labels)
     if isinstance(source, str | Path):
         yield list_images(source, label_column)
@@ -55,14 +56,14 @@ def listed(
     else:
         storage.cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="pixels-", dir=storage.cache_folder()) as folder:
-            yield _spooled(source, Path(folder) / "pixels", limit, seed)
+            yield _spooled(source, Path(folder) / "pixels", limit, seed, labels)
 
 
-def _relabelled(source: Any, labels: Any) -> Iterator[Sample]:
+def _relabelled(source: Any, labels: list[Any]) -> Iterator[Sample]:
     if isinstance(source, str | Path):
         raise InputError("labels go with images from memory. On disk, use class folders or a label file.")
     refuse_shuffled(source, "labels")
-    count, labels = 0, list(labels)
+    count = 0
     for count, (image, _) in enumerate(samples(source), 1):
         if count <= len(labels):
             yield image, class_of(labels[count - 1])
@@ -98,8 +99,31 @@ def _name(index: int) -> str:
     return f"item-{index}"
 
 
-def _chosen(source: Any, limit: int | None, seed: int) -> tuple[Iterable[tuple[str, Sample]], int | None]:
-    """The samples with their names, and their number if it is known."""
+def _known_labels(dataset: Any) -> Any:
+    """Those that can be had without reading an image, or None."""
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+        return dataset.tensors[1]
+    targets = getattr(dataset, "targets", None)  # as torchvision's data sets have them
+    return targets if isinstance(targets, Sized) and len(targets) == len(dataset) else None
+
+
+def _sampled_rows(count: int, labels: Any, limit: int | None, seed: int) -> list[int]:
+    """In rising order. The sample is stratified if the `labels` are known."""
+    if limit is None:
+        return list(range(count))
+    if labels is None:
+        return sorted(heapq.nsmallest(limit, range(count), lambda row: sample_key(_name(row), seed)))
+    classes = [str(label.tolist() if is_array(label) else label) for label in labels]
+    return sorted(stratified(list(map(_name, range(count))), classes, seed)[:limit])
+
+
+def _chosen(
+    source: Any, limit: int | None, seed: int, labels: list[Any] | None
+) -> tuple[Iterable[tuple[str, Sample]], int | None]:
+    """The samples with their names, and their number if it is known. `labels` are the caller's own."""
+    if labels is not None:
+        wanted = set(_sampled_rows(len(labels), labels, limit, seed))
+        return ((_name(row), one) for row, one in enumerate(samples(source)) if row in wanted), len(wanted)
     if isinstance(source, Images):
         return zip(source.files, samples(source), strict=True), len(source)
     loader = source if type(source) is DataLoader and source.batch_size else None
@@ -110,9 +134,7 @@ def _chosen(source: Any, limit: int | None, seed: int) -> tuple[Iterable[tuple[s
     indexed = is_indexed(dataset) or (dataset is not source and isinstance(dataset, list | tuple))
     if not indexed or (is_array(dataset) and len(dataset.shape) != 4):
         return _streamed(source, limit, seed), count_of(source)
-    rows = sorted(
-        heapq.nsmallest(limit or len(dataset), range(len(dataset)), lambda i: sample_key(_name(i), seed))
-    )
+    rows = _sampled_rows(len(dataset), _known_labels(dataset), limit, seed)
     if loader:  # the same workers and batches, without the shuffle and on the sample alone
         options = ("batch_size", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
         again = DataLoader(Subset(dataset, rows), **{name: getattr(loader, name) for name in options})
@@ -133,7 +155,7 @@ def _streamed(source: Any, limit: int | None, seed: int) -> Iterator[tuple[str, 
         yield _name(index), one
 
 
-def _spooled(source: Any, path: Path, limit: int | None, seed: int) -> Collection:
+def _spooled(source: Any, path: Path, limit: int | None, seed: int, given: list[Any] | None) -> Collection:
     def encode(entry: tuple[str, Any, Label]) -> tuple[Photo, np.ndarray, Label]:
         name, image, label = entry
         prepared = not isinstance(image, Image.Image)
@@ -142,7 +164,7 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int) -> Collectio
         span = Span(0, pixels.shape, pixels.dtype.name, prepared)
         return Photo(name, path, digest=digest, side=min(pixels.shape[1:]), span=span), pixels, label
 
-    chosen, count = _chosen(source, limit, seed)
+    chosen, count = _chosen(source, limit, seed, given)
     # Copied, since a source may fill the same buffer again before a worker reads it.
     copies = ((name, x if isinstance(x, Image.Image) else x.clone(), label) for name, (x, label) in chosen)
     photos, labels, shapes = [], [], set()
@@ -162,7 +184,10 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int) -> Collectio
         photos = [replace(photo, split=split) for photo, split in zip(photos, source.splits, strict=True)]
         found = _with_labels(photos, labels, source.classes)
         return replace(found, skipped=dict(source.skipped), indexed=source.indexed)
-    return _with_labels(photos, labels, _class_names(source))
+    # A stream's first images were all kept, so only its sample may go on to be stratified.
+    keys = [sample_key(photo.name, seed) for photo in photos]
+    rows = sorted(heapq.nsmallest(limit or len(photos), range(len(photos)), keys.__getitem__))
+    return _with_labels([photos[row] for row in rows], [labels[row] for row in rows], _class_names(source))
 
 
 def _class_names(source: Any) -> list[str]:

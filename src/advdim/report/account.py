@@ -94,7 +94,7 @@ def data(run: Run) -> Section:
     if conflicts := about["conflicts"]:
         caption = (
             f"{len(conflicts)} sets of identical photos carry conflicting labels. Copies never straddle two "
-            "splits."
+            "splits. A model can be right on only one label of each set."
         )
         blocks.append(plain_table("conflicts", caption, [{"files": ", ".join(names)} for names in conflicts]))
     return Section("Data", blocks)

@@ -116,7 +116,7 @@ def _target(
     settings, model, transform = candidate.settings, candidate.model, candidate.transform
     device, given_names = devices.resolve(settings.device), read_class_names(settings.classes)
     checkpoint = candidate.checkpoint
-    collection, photos, others, count = sampled(settings, everything, split, shared, spare)
+    collection, photos, others, count, copies = sampled(settings, everything, split, shared, spare)
 
     loaded = Lazy(lambda: _load(settings, model, given_names, device))
     function = Lazy(lambda: transform or (load_function(settings.transform) if settings.transform else None))
@@ -141,6 +141,7 @@ def _target(
         source=source_key(settings.model) if model is None and not settings.transform else None,
         regime=(classifier.regime or regime_in_name(checkpoint) or "standard") if checkpoint else None,
         sampled=count,
+        copies=copies,
         listed_share=1.0 if splits else len(everything.photos) / entries,
         withheld=len(inside(everything, split)) - len(shared),
     )

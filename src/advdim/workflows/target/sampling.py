@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from advdim.data.collection import UNLABELLED_SPLIT, Collection, Photo, sample
+from advdim.data.copies import distinct
 from advdim.data.decoding import inspected
 from advdim.errors import InputError
 from advdim.runs.checkpoints import with_study_split
 from advdim.settings.common import OfModel
+from advdim.workflows.harden.settings import HardenSettings
 
 
 def split_for(
@@ -33,28 +36,40 @@ def inside(everything: Collection, split: str | None) -> list[Photo]:
     return [photo for photo in everything.photos if split in (None, "all", photo.split)]
 
 
+class Sample(NamedTuple):
+    collection: Collection  # all photos that were inspected
+    photos: list[Photo]  # those to attack
+    spare: list[Photo]
+    meant: int  # for attack, readable or not
+    copies: int  # that were passed over
+
+
 def sampled(
     settings: OfModel, everything: Collection, split: str | None, allowed: set[str], spare: int
-) -> tuple[Collection, list[Photo], list[Photo], int]:
-    """All inspected photos, those to attack, the spare ones, and how many were meant for attack."""
+) -> Sample:
     outside = [photo for photo in everything.photos if split not in (None, "all", photo.split)]
-    ordered = sample(
-        [photo for photo in inside(everything, split) if photo.name in allowed], None, settings.seed
-    )
-    count = min(
-        settings.limit or len(ordered), len(ordered) - min(max(0, spare - len(outside)), len(ordered) // 2)
-    )
-    others = (sample(outside, None, settings.seed) + ordered[count:][::-1])[:spare]
+    eligible = [photo for photo in inside(everything, split) if photo.name in allowed]
+    ordered = sample(eligible, len(eligible) if settings.limit else None, settings.seed)
+    available = len(ordered) - min(max(0, spare - len(outside)), len(ordered) // 2)
+    wanted = min(settings.limit or available, available)
     skipped = {
         name: why for name, why in everything.skipped.items() if why != UNLABELLED_SPLIT or split == "all"
     }
-    collection = inspected(replace(everything, photos=ordered[:count] + others, skipped=skipped))
-    spared = {photo.name for photo in others}
-    photos = [photo for photo in collection.photos if photo.name not in spared]
-    if not photos:
-        raise InputError(
-            f"None of the images can be read. {ordered[0].name}: {collection.skipped[ordered[0].name]}"
-        )
-    tested = {photo.digest for photo in photos}
-    others = [photo for photo in collection.photos if photo.name in spared and photo.digest not in tested]
-    return collection, photos, others, count
+    # Hardening must see that a test photo is a training photo too.
+    in_each_split = isinstance(settings, HardenSettings)
+
+    collection, drawn, copies = replace(everything, photos=[], skipped=skipped), 0, 0
+    while more := ordered[drawn : min(wanted + copies, available)]:  # another photo replaces each copy
+        read = _inspected_with(collection, more)
+        collection = replace(read, photos=distinct(read.photos, in_each_split=in_each_split))
+        drawn, copies = drawn + len(more), copies + len(read.photos) - len(collection.photos)
+    photos = collection.photos
+
+    others = (sample(outside, None, settings.seed) + ordered[drawn:][::-1])[:spare]
+    collection, tested = _inspected_with(collection, others), {photo.digest for photo in photos}
+    others = distinct([photo for photo in collection.photos[len(photos) :] if photo.digest not in tested])
+    return Sample(collection, photos, others, drawn - copies, copies)
+
+
+def _inspected_with(collection: Collection, more: list[Photo]) -> Collection:
+    return inspected(replace(collection, photos=collection.photos + more)) if more else collection

@@ -11,6 +11,7 @@ from advdim import storage
 from advdim.attacks.attacker import Attacker
 from advdim.data.class_names import ClassMapping
 from advdim.data.collection import Collection, Photo, conflicts
+from advdim.data.copies import copies_note
 from advdim.data.decoding import read_all
 from advdim.data.pixels import as_unit
 from advdim.data.preprocessing import Preprocessing, Size
@@ -41,6 +42,7 @@ class Target:
     regime: str | None  # in which a study trained it
     sampled: int  # the photos meant for attack, readable or not
     listed_share: float  # of the source's entries, those that named a photo with its class
+    copies: int = 0  # of those photos, which were passed over
     withheld: int = 0  # photos of its split that were left out, because another model's split lacks them
     mapping: ClassMapping | None = None  # None without labels
     class_names: list[str] = field(default_factory=list)
@@ -105,7 +107,7 @@ class Target:
         """The summary's account of the data."""
         used = [photo for photo in self.photos if photo.name not in skipped]
         resize, words = self._resize()
-        notes = [*self.model.notes, self.mapping and self.mapping.note]
+        notes = [*self.model.notes, self.mapping and self.mapping.note, *copies_note(self.copies)]
         if self.withheld:
             notes.append(
                 f"{self.withheld} photos were left out, because they are no test photos of another model."
@@ -114,6 +116,7 @@ class Target:
             "source": self.settings.images,
             "fingerprint": self.collection.fingerprint,
             "images": len(used),
+            "copies": self.copies,
             "unreadable": self.sampled - len(used),
             "read_share": self.listed_share * len(used) / self.sampled,
             "split": self.split,
