@@ -67,14 +67,14 @@ def test_a_weak_attack_does_not_pass_it(photos, tmp_path, also):
 
 
 def test_without_a_gate_a_weak_attack_is_named(few_photos, tmp_path):
-    run = measure(Colors(), few_photos, tmp_path / "run", eps=0.1, effort="quick")
+    run = measure(Colors(), few_photos, tmp_path / "run", eps=0.1, norm="l2", effort="quick")
     assert "may leave a lower robust accuracy" in run.summary["answer"]
 
 
 def test_an_unreadable_photo_is_not_robust_and_labels_are_needed(photos, tmp_path):
     shutil.copytree(photos, tmp_path / "photos")
     (tmp_path / "photos" / "red" / "0.png").write_bytes(b"")
-    options = {"eps": 0.01, "min_robust_accuracy": 1}
+    options = {"eps": 0.01, "norm": "l2", "min_robust_accuracy": 1}
     run = measure(Colors(), tmp_path / "photos", tmp_path / "run", **options)
     assert unmet(run) == ["robust_accuracy"] and value(run, "robust_accuracy") == 89 / 90
     run = measure(Colors(), advdim.load_images(photos, 4).images[::6], tmp_path / "run", **options)
@@ -85,7 +85,7 @@ def test_no_gradient_needs_consent(few_photos, tmp_path):
     def opaque(x):
         return torch.from_numpy(x.detach().numpy().mean((2, 3))[:, ::-1] * 10)
 
-    options = {"resolutions": 2, "eps": 0.001, "min_robust_accuracy": 0.5}
+    options = {"resolutions": 2, "eps": 0.001, "norm": "l2", "min_robust_accuracy": 0.5}
     assert unmet(measure(opaque, few_photos, tmp_path / "run", **options)) == ["gradient"]
     assert measure(opaque, few_photos, tmp_path / "run", allow_black_box=True, **options).ok
 
@@ -103,7 +103,7 @@ def test_the_smoothed_model_lies_between_its_two_curves(command, few_photos, tmp
     assert (exact <= rows["distance"]).all() and "The plain model has no certificate" in out
     for row in run.summary["certified"]:
         assert row["certified"] <= (exact > row["eps"]).mean() <= row["attacked"]
-    attacked, certified = run.plot("certified").axes[0].lines
+    attacked, certified, _ceiling = run.plot("certified").axes[0].lines
     assert (certified.get_ydata() <= attacked.get_ydata()).all() and certified.get_ydata()[0] == 1
     assert len(run.plot().axes[0].lines) == 1  # the plain model's figure has no certified line
 

@@ -1,4 +1,5 @@
-import digits
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,6 @@ from scipy.stats import beta, norm
 from torch import nn
 
 import advdim
-from advdim.attacks.engine import copies
 
 SIGMA = 0.25
 
@@ -70,12 +70,47 @@ def test_scores_of_nan_under_noise_are_no_votes():
     assert advdim.certify(lambda x: model(x.sqrt().square()), images, draws=500).abstained.all()
 
 
-def test_half_precision_changes_no_vote(monkeypatch):
-    model, images = nn.Sequential(digits.network(), nn.Identity()), digits.digits()[0][:6]
-    exact = advdim.certify(model, images, sigma=0.4, draws=3000, batch_size=32)
-    monkeypatch.setattr(copies, "half_precision", lambda *_: torch.bfloat16)
-    assert advdim.certify(model, images, sigma=0.4, draws=3000, batch_size=32).radius.equal(exact.radius)
-    assert exact.radius.count_nonzero() >= 3
+class Forked(nn.Module):
+    """Its convolution feeds a BatchNorm and a gate that only strong noise opens, so no probe shows it."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(1, 1, 1, bias=False), nn.BatchNorm2d(1)
+        nn.init.ones_(self.conv.weight)
+        nn.init.constant_(self.norm.weight, 0.1)
+
+    def forward(self, x):
+        features = self.conv(x)
+        gate = (features.amax((1, 2, 3)) - 1.05).relu()
+        return torch.stack([self.norm(features).mean((1, 2, 3)).tanh(), 100 * gate], 1)
+
+
+def test_the_votes_are_the_models_own():
+    model, images = Forked().eval(), torch.full((1, 1, 8, 8), 0.9)
+    assert (model(images + SIGMA * torch.randn(500, 1, 8, 8)).argmax(1) == 1).all()
+    assert advdim.certify(model, images, sigma=SIGMA, draws=500).prediction.tolist() == [1]
+
+
+def brightness(x):
+    """An image of 8 px and 0.9 lies 3.2 from its boundary, which no noise of `SIGMA` crosses."""
+    return torch.stack([1 - x.mean((1, 2, 3)), x.mean((1, 2, 3))], 1)
+
+
+def test_only_what_was_tried_is_printed():
+    model, images = brightness, torch.full((1, 1, 8, 8), 0.9)
+    found = advdim.certify(model, images, sigma=SIGMA, eps=0.25)
+    assert re.findall(r"Certified at l2 (\S+): (\S+)", repr(found)) == [("0.25", "100.0%")]
+    with pytest.raises(advdim.InputError, match="were tried"):
+        found.accuracy(0.5)
+
+
+def test_the_ceiling_of_the_draws_is_named():
+    model, images = brightness, torch.full((1, 1, 8, 8), 0.9)
+    found, top = advdim.certify(model, images, sigma=SIGMA, draws=200), SIGMA * norm.ppf(0.001 ** (1 / 200))
+    assert found.ceiling == pytest.approx(top) and found.radius.numpy() == pytest.approx(top)
+    assert f"no radius above {top:.3g}" in repr(found) and "at l2 0.5" not in repr(found)
+    (axes,) = found.plot().axes
+    assert np.nanmin(axes.lines[0].get_ydata()) == 1 and "ceiling" in axes.texts[0].get_text()
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,12 @@ from advdim.attacks.attacker import Attacker
 from advdim.attacks.inputs import as_float, check_logits, checked_classes, model_inputs
 from advdim.attacks.runner import Chunks
 from advdim.bounds.budget import Share, share_of
+from advdim.data import copies
+from advdim.errors import InputError
 from advdim.models.contract import Model, device_of
 from advdim.settings.typed import as_budget
 from advdim.smoothing.attacking import least_change
-from advdim.smoothing.sampling import certified
+from advdim.smoothing.sampling import ceiling, ceiling_sentence, certified
 from advdim.smoothing.settings import Smoothing
 from advdim.smoothing.votes import PASSES_OF_AN_ATTACK, Voting
 
@@ -36,15 +38,26 @@ class Certificates:
     correct: Tensor  # (N,): it answers, and with the label if there is one
     draws: Tensor  # (N,) spent on each image
     distance: Tensor | None  # (N,) with `attack`: a change of this size makes it wrong; inf if none was found
+    counted: Tensor  # (N,) False for a copy of an earlier image, which is in no figure
     smoothing: Smoothing
+    eps: float | None  # the only radius that was tried, if one was given
+    labelled: bool
+
+    @property
+    def ceiling(self) -> float:
+        """The largest radius that the draws can certify."""
+        return ceiling(self.smoothing, self.eps)
 
     @property
     def abstained(self) -> Tensor:
         return self.prediction == ABSTAIN
 
     def accuracy(self, eps: float = 0.0) -> Share:
-        """The share of all images that are right, and certified up to `eps`."""
-        return share_of(int((self.correct & (self.radius >= eps)).sum()), len(self.radius))
+        """The share of all images that are right, and certified up to the L2 radius `eps`."""
+        if self.eps and eps > self.eps:
+            raise InputError(f"Only radii up to {self.eps:g} were tried. For {eps:g}, certify without eps.")
+        holds = (self.correct & (self.radius >= eps))[self.counted]
+        return share_of(int(holds.sum()), len(holds))
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
@@ -55,20 +68,30 @@ class Certificates:
     def plot(self, ax: Any = None) -> "Figure":
         from advdim.plots.accuracy import Curve, accuracy_figure
 
-        curves = [Curve((self.radius * self.correct).cpu().numpy(), "certified", certified=True)]
-        curves += [] if self.distance is None else [Curve(self.distance.cpu().numpy(), "attacked")]
-        return accuracy_figure(curves, "l2", up="Accuracy of the smoothed model", ax=ax)
+        radii = (self.radius * self.correct)[self.counted].cpu().numpy()
+        curves = [
+            Curve(radii, "certified", certified=True, only_at_budgets=bool(self.eps), ceiling=self.ceiling)
+        ]
+        if self.distance is not None:
+            curves.append(Curve(self.distance[self.counted].cpu().numpy(), "attacked"))
+        up = "Accuracy of the smoothed model" if self.labelled else "Smoothed predictions that hold"
+        return accuracy_figure(curves, "l2", budgets=[self.eps] if self.eps else [], up=up, ax=ax)
 
     def __repr__(self) -> str:
         sigma, alpha = self.smoothing.sigma, self.smoothing.alpha
         lines = [
             f"Certificates for the model smoothed with noise of sigma {sigma:g}, not for the model itself.",
-            f"Each holds with probability {1 - alpha:g}. "
-            f"It abstains on {int(self.abstained.sum())} of {len(self.radius)} images.",
+            f"Each holds with probability {1 - alpha:g}.",
         ]
-        return "\n".join(
-            lines + [f"Certified at l2 {k * sigma:g}: {self.accuracy(k * sigma)}" for k in SHOWN]
-        )
+        if not self.eps:  # with it, an image that is out of reach is given up before it can answer
+            abstained = self.abstained[self.counted]
+            lines[-1] += f" It abstains on {int(abstained.sum())} of {len(abstained)} images."
+        radii = [self.eps] if self.eps else [k * sigma for k in SHOWN]
+        lines += [f"Certified at l2 {eps:g}: {self.accuracy(eps)}" for eps in radii if eps < self.ceiling]
+        lines.append(ceiling_sentence(self.smoothing, self.eps))
+        if not self.labelled:
+            lines.append("The images have no labels, so a certified prediction may be wrong.")
+        return "\n".join(lines + copies.copies_note(int((~self.counted).sum())))
 
     def _repr_html_(self) -> str:
         from advdim.plots.notebook import as_html
@@ -97,7 +120,7 @@ def certify(
         sigma: The deviation of the Gaussian noise, on pixels in [0,1].
         draws: The most for an image. They bound the radius: 10,000 allow 3.2 sigma, and 100,000 3.8.
         alpha: The chance that an image's certificate is wrong.
-        eps: If only this radius matters, each image stops once it is certified or out of reach.
+        eps: If only this L2 radius matters, each image stops once it is certified or out of reach.
         attack: Also search for a change that turns the smoothed model, as an upper bound.
     """
     check_callable(model)
@@ -106,8 +129,9 @@ def certify(
     where, count = devices.resolve(device or device_of(model) or images.device), len(images)
     if not count:
         none = images.new_zeros(0, dtype=torch.long)
+        distance, labelled = none.float() if attack else None, labels is not None
         return Certificates(
-            none, none.float(), none.bool(), none, none.float() if attack else None, smoothing
+            none, none.float(), none.bool(), none, distance, none.bool(), smoothing, enough, labelled
         )
     attacks = max(1, count * int(draws) // PASSES_OF_AN_ATTACK)
     ready = Attacker(model, as_float(images[:1], where), attacks=attacks, batch_size=batch_size)
@@ -142,6 +166,7 @@ def certificates(
         for name, values in vars(parts[0]).items()
         if isinstance(values, Tensor)
     }
+    joined["counted"] = copies.counted(images, labels)
     return replace(parts[0], **joined)
 
 
@@ -162,4 +187,6 @@ def _at_once(
         distance, rows = torch.zeros_like(radius), (~wrong).nonzero()[:, 0]
         if len(rows):
             distance[rows] = least_change(voting, images[rows], truth[rows], smoothing)
-    return Certificates(prediction, radius, prediction == truth, draws, distance, smoothing)
+    correct, counted = prediction == truth, torch.ones_like(chosen, dtype=torch.bool)
+    labelled = labels is not None
+    return Certificates(prediction, radius, correct, draws, distance, counted, smoothing, enough, labelled)

@@ -23,13 +23,33 @@ class Certified(NamedTuple):
     draws: Tensor
 
 
+def _looks(smoothing: Smoothing, enough: float | None) -> tuple[list[int], float, float]:
+    """The draws after which the count is looked at, and the alpha of each early look and of the last."""
+    total = int(smoothing.draws)
+    looks = [n for k in range(total.bit_length()) if (n := FIRST_LOOK * GROWTH**k) < total] + [total]
+    if not enough or len(looks) == 1:
+        return looks, 0.0, smoothing.alpha
+    # A look that may certify must pay for it: half of alpha is shared among the early ones.
+    return looks, smoothing.alpha / 2 / (len(looks) - 1), smoothing.alpha / 2
+
+
+def ceiling(smoothing: Smoothing, enough: float | None = None) -> float:
+    """The largest radius that the draws can certify, which takes every vote."""
+    looks, _, alpha = _looks(smoothing, enough)
+    return smoothing.sigma * float(ndtri(lower_bound(np.array(looks[-1]), looks[-1], alpha)))
+
+
+def ceiling_sentence(smoothing: Smoothing, enough: float | None = None) -> str:
+    return (
+        f"{int(smoothing.draws):,} draws set a ceiling: they can certify no radius above "
+        f"{ceiling(smoothing, enough):.3g}, however robust the model is."
+    )
+
+
 def certified(voting: Voting, images: Tensor, smoothing: Smoothing, enough: float | None = None) -> Certified:
     """With `enough`, an image stops once that radius is certified or out of reach."""
     total, sigma = int(smoothing.draws), smoothing.sigma
-    looks = [n for k in range(total.bit_length()) if (n := FIRST_LOOK * GROWTH**k) < total] + [total]
-    # A look that may certify must pay for it: half of alpha is shared among the early ones.
-    early = smoothing.alpha / 2 / (len(looks) - 1) if enough and len(looks) > 1 else 0.0
-    last = smoothing.alpha / 2 if early else smoothing.alpha
+    looks, early, last = _looks(smoothing, enough)
     needed = ndtr((enough or 0) / sigma)
 
     chosen = voting(images, SELECTION).argmax(1)

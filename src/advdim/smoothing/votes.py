@@ -10,17 +10,15 @@ from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.sizes import batch_sizes
 
 BLOCK = 8  # batches that are drawn at once, so that a GPU waits for the host once for them all
-DOUBT = 3.0  # times half precision's largest error on the first draws: a narrower win is counted in float32
-CALIBRATION = 256  # draws that are counted both ways, for that error
 PASSES_OF_AN_ATTACK = 60  # forward passes cost this much, for sizing the engine
 
 
-@dataclass
+@dataclass(frozen=True)
 class Voting:
+    """The user's own model votes. A faster copy is checked on samples only, which proves nothing."""
+
     ready: Attacker
     sigma: float
-    error: float = 0.0  # the largest seen in a gap between two scores of the fast copy
-    compared: int = 0
 
     def noisy(self, images: Tensor) -> Tensor:
         """Not clipped to [0,1], as in the paper."""
@@ -36,24 +34,6 @@ class Voting:
         block = BLOCK * engine.slots
         for first in range(0, count * draws, block):
             rows = torch.arange(first, min(first + block, count * draws), device=images.device) % count
-            best, winner = self._scores(engine, self.noisy(images[rows])).max(1)
+            best, winner = engine.map(ready.reference, self.noisy(images[rows])).max(1)
             votes.index_add_(0, rows * ready.diagnosis.classes + winner, (~best.isnan()).long())
         return votes.view(count, -1)
-
-    def _scores(self, engine: Engine, points: Tensor) -> Tensor:
-        ready = self.ready
-        if not ready.diagnosis.ordinary or ready.diagnosis.surrogate:
-            return engine.map(ready.reference, points)
-        fast, exact = ready.copies.fast, ready.copies.exact
-        if fast.precision == "float32":
-            return engine.map(exact, points)
-        scores = engine.map(fast, points).float()
-        if self.compared < CALIBRATION:
-            true = engine.map(exact, points)
-            errors = (scores - true).nan_to_num(0, 0, 0)
-            self.error = max(self.error, float((errors.amax(1) - errors.amin(1)).max()))
-            self.compared += len(points)
-            return true
-        first, second = scores.topk(2).values.T
-        narrow = (~((first - second > DOUBT * self.error) & first.isfinite())).nonzero()[:, 0]
-        return scores.index_copy_(0, narrow, engine.map(exact, points[narrow])) if len(narrow) else scores
