@@ -10,7 +10,6 @@ from PIL import Image
 from scipy.stats import binomtest
 
 import advdim
-from advdim.report.hardening import paired_gain
 from advdim.training import loop
 
 NET = """
@@ -90,7 +89,7 @@ def test_copies_stay_out_of_the_test_and_no_gain_is_called_none(net, photos, tmp
         for file, image in {"test/new": fresh, "test/same": same, "train/a": same, "train/b": shrunk}.items():
             image.save(root / f"{file.replace('/', f'/{name}/')}.png")
         shrunk.resize((80, 80)).save(root / "test" / name / "shrunk.jpg", quality=95)
-    run = advdim.run_harden(net, root, eps=0.01, epochs=1, out=tmp_path / "run")
+    run = advdim.run_harden(net, root, eps=0.01, norm="l2", epochs=1, out=tmp_path / "run")
     assert set(run.samples["file"]) == {f"test/{name}/new.png" for name in ("red", "green", "blue")}
     assert not run.summary["helped"] and run.summary["answer"].startswith("Hardening did not help")
     assert "3 more were left out" in run.report.read_text()
@@ -98,7 +97,7 @@ def test_copies_stay_out_of_the_test_and_no_gain_is_called_none(net, photos, tmp
 
 def test_a_graph_is_hardened_into_a_graph(net, photos, tmp_path):
     graph = advdim.export(net, tmp_path / "net.pt2").path
-    run = advdim.run_harden(graph, photos, eps=0.1, epochs=3, limit=3, out=tmp_path / "run")
+    run = advdim.run_harden(graph, photos, eps=0.1, norm="l2", epochs=3, limit=3, out=tmp_path / "run")
     hardened, images = advdim.load_model(run.folder / run.summary["hardened"]), torch.rand(2, 3, 8, 8)
     assert run.ok and hardened.classes == ["blue", "green", "red"]
     assert not torch.allclose(hardened(images), advdim.load_model(graph)(images))
@@ -111,9 +110,3 @@ def test_bad_input_leaves_no_folder(net, color_model, photos, command, tmp_path)
     ):
         status, _, error = command("harden", model, images, *BUDGET, "--out", tmp_path / "run")
         assert status == 2 and message in error and not (tmp_path / "run").exists()
-
-
-def test_the_interval_of_a_gain_covers_the_truth():
-    draws = np.random.default_rng(0).choice(4, (2000, 60), p=[0.4, 0.15, 0.05, 0.4])  # none, won, lost, both
-    gains = [paired_gain(cells >= 2, cells % 2 == 1) for cells in draws]
-    assert 0.93 < np.mean([gain.low <= 0.1 <= gain.high for gain in gains]) < 0.98

@@ -70,14 +70,13 @@ def test_misclassified_images_count_and_the_interval_is_exact():
     assert score.to_frame()["robust"].tolist() == score.robust.tolist() and f"{score.value:.1%}" in repr(
         score
     )
-    assert advdim.robust_accuracy(model, images, labels, eps=0).value == score.clean.value
 
 
 def test_several_budgets_cost_about_as_much_as_one():
     model, (images, labels) = digits.network(), held_out(100)
     budgets = [0.2, 0.35, 0.5, 0.65, 0.8]
-    scores = advdim.robust_accuracy(model, images, labels, eps=budgets)
-    alone = [advdim.robust_accuracy(model, images, labels, eps=eps) for eps in budgets]
+    scores = advdim.robust_accuracy(model, images, labels, eps=budgets, norm="l2")
+    alone = [advdim.robust_accuracy(model, images, labels, eps=eps, norm="l2") for eps in budgets]
     for together, single in zip(scores.values(), alone, strict=True):
         assert abs(together.value - single.value) < 0.011
         assert_valid(together, model, images, labels)
@@ -88,10 +87,12 @@ def test_several_budgets_cost_about_as_much_as_one():
 def test_effort_goes_to_the_images_near_the_budget():
     model, (images, _) = digits.network(), held_out(100)
     ratio = advdim.attack(model, images).distance / 0.3
-    steps = advdim.robust_accuracy(model, images, eps=0.3).steps
+    steps = advdim.robust_accuracy(model, images, eps=0.3, norm="l2").steps
     assert steps[ratio < 0.8].median() <= 3 and steps[ratio > 2.5].median() < 20
     assert steps[(ratio > 1.01) & (ratio < 1.1)].min() > 200
-    assert advdim.robust_accuracy(model, images[:12], eps=0.01, effort="thorough").steps.min() > 500
+    assert (
+        advdim.robust_accuracy(model, images[:12], eps=0.01, norm="l2", effort="thorough").steps.min() > 500
+    )
 
 
 def test_a_budget_finer_than_half_precision_is_searched_in_float32(monkeypatch):
@@ -164,11 +165,13 @@ def test_jumps_that_no_gradient_shows_are_searched_for():
     assert not advdim.robust_accuracy(digits.network(), *held_out(30), eps=0.1, norm="linf").findings
 
 
-def test_a_randomized_defense_is_judged_by_the_majority_of_its_draws():
+def test_a_randomized_defense_is_called_robust_where_most_draws_hold():
     model, images, sigma = truth.linear(classes=2), torch.rand(24, 3, 4, 4) / 2 + 0.25, 0.1
     exact, labels = truth.optimum(model, images), model(images).argmax(1)
     eps = float(exact.quantile(0.5))
-    score = advdim.robust_accuracy(lambda x: model(x + sigma * torch.randn_like(x)), images, labels, eps=eps)
+    score = advdim.robust_accuracy(
+        lambda x: model(x + sigma * torch.randn_like(x)), images, labels, eps=eps, norm="l2"
+    )
     right = norm.cdf((exact - eps) / sigma)  # the share of draws, at the worst point
     assert not score.robust[right < 0.42].any() and score.robust[right > 0.62].all()
     assert "random" in score.findings
@@ -176,22 +179,20 @@ def test_a_randomized_defense_is_judged_by_the_majority_of_its_draws():
 
 def test_any_source_of_images_gives_the_same_result_and_is_left_alone():
     model, (images, labels) = digits.network(), held_out(20)
-    expected = advdim.robust_accuracy(model, images, labels, eps=0.5)
+    expected = advdim.robust_accuracy(model, images, labels, eps=0.5, norm="l2")
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, labels), 7)
     for source in ((loader,), ((images * 255).round().byte().numpy(), labels.tolist())):
-        assert advdim.robust_accuracy(model, *source, eps=0.5).adversarial.equal(expected.adversarial)
-    assert images.equal(held_out(20)[0]) and np.isnan(advdim.robust_accuracy(model, images[:0], eps=1).value)
+        assert advdim.robust_accuracy(model, *source, eps=0.5, norm="l2").adversarial.equal(
+            expected.adversarial
+        )
+    assert images.equal(held_out(20)[0]) and np.isnan(
+        advdim.robust_accuracy(model, images[:0], eps=1, norm="l2").value
+    )
 
 
 @pytest.mark.parametrize(
-    ("eps", "words"), [(8, "8/255"), (-0.1, "0 or more"), (np.nan, "0 or more"), ([], "eps")]
+    ("eps", "words"), [(8, "8/255"), (-0.1, "above 0"), (np.nan, "above 0"), ([], "eps")]
 )
 def test_a_bad_budget_is_refused(eps, words):
     with pytest.raises(advdim.InputError, match=words):
         advdim.robust_accuracy(digits.network(), *held_out(2), eps=eps, norm="linf")
-
-
-def test_a_budget_in_255ths_must_name_its_norm():
-    with pytest.raises(advdim.InputError, match="L-infinity budget"):
-        advdim.robust_accuracy(digits.network(), *held_out(2), eps=8 / 255)
-    assert advdim.robust_accuracy(digits.network(), *held_out(2), eps=8 / 255, norm="l2").norm == "l2"

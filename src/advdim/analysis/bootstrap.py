@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from advdim.bounds.quantile import Estimate
+from advdim.bounds.quantile import TAIL, Estimate
 
 DRAWS = 1000
 LEAST_IMAGES = 20  # with fewer, a bootstrap interval would be far too narrow
@@ -60,11 +60,6 @@ def _trusted(results: np.ndarray, images: np.ndarray) -> np.ndarray:
 def estimate(results: np.ndarray) -> Estimate:
     """A draw with no result counts against both ends of the interval."""
     draws = results[1:]
-    low = np.quantile(np.where(np.isnan(draws), -np.inf, draws), 0.025, method="lower")
-    high = np.quantile(np.where(np.isnan(draws), np.inf, draws), 0.975, method="higher")
+    low = np.quantile(np.where(np.isnan(draws), -np.inf, draws), TAIL, method="lower")
+    high = np.quantile(np.where(np.isnan(draws), np.inf, draws), 1 - TAIL, method="higher")
     return Estimate(float(results[0]), float(low), float(high))
-
-
-def columns(name: str, results: np.ndarray) -> dict[str, float]:
-    value = estimate(results)
-    return {name: value.value, f"{name}_low": value.low, f"{name}_high": value.high}

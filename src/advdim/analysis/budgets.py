@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from advdim.analysis import calls
 from advdim.analysis.curves import network_table, networks, untargeted
 from advdim.analysis.loose import is_loose, loose_column
 from advdim.analysis.seeds import as_columns, per_seed, quantile_over_seeds, share_over_seeds
-from advdim.bounds.budget import LEVELS, within
+from advdim.bounds.budget import LEVELS, chances_at
 
 
 def strongest(rows: pd.DataFrame, column: str = "distance") -> pd.DataFrame:
@@ -25,6 +26,16 @@ def strongest(rows: pd.DataFrame, column: str = "distance") -> pd.DataFrame:
 def least_distances(rows: pd.DataFrame) -> pd.Series:
     """The smallest change that any attack found, so that a weak method cannot hide what a gate found."""
     return strongest(rows)["distance"]
+
+
+def right_chances(rows: pd.DataFrame) -> np.ndarray:
+    """For each untargeted row, the chance that one call is right on the clean image."""
+    return calls.right(untargeted(rows))
+
+
+def robust_chances(rows: pd.DataFrame, eps: float) -> np.ndarray:
+    """The same under the worst change known within `eps`, by the column `distance`."""
+    return chances_at(calls.per_call(untargeted(rows)), eps)
 
 
 def sizes(rows: pd.DataFrame, norm: str, column: str = "distance") -> pd.Series:
@@ -48,7 +59,7 @@ def budget_table(rows: pd.DataFrame, budgets: Sequence[float]) -> pd.DataFrame:
     records = []
     for network, group in networks(strongest(untargeted(rows))):
         for eps in budgets:
-            share = share_over_seeds(group, ~within(group["distance"], eps))
+            share = share_over_seeds(group, robust_chances(group, eps))
             about = {"eps": eps, "images": per_seed(len(group), group)}
             records.append(network | about | as_columns("robust_accuracy", share) | loose_column(group))
     return pd.DataFrame(records)

@@ -1,10 +1,10 @@
 """Which classes and which photos are the easiest to fool."""
 
+import numpy as np
 import pandas as pd
 
-from advdim.analysis.budgets import sizes, strongest
+from advdim.analysis.budgets import right_chances, robust_chances, sizes, strongest
 from advdim.analysis.curves import NETWORK, correct, source_class, untargeted
-from advdim.bounds.budget import within
 
 CLASS = [*NETWORK, "class"]
 QUARTILES = {"size25": 0.25, "size50": 0.5, "size75": 0.75}
@@ -22,8 +22,8 @@ def class_table(rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> pd.
     `becomes` is the class that most examples are given, and `becomes_share` the share of those.
     """
     rows = _sized(rows, norm)
-    right = (rows["class"] == rows["prediction"]).astype(float).where(rows["label"].notna())
-    robust = {name: ~within(rows["distance"], eps) for name, eps in budgets.items()}
+    right = np.where(rows["label"].notna(), right_chances(rows), np.nan)
+    robust = {name: robust_chances(rows, eps) for name, eps in budgets.items()}
     groups = rows.assign(accuracy=right, **robust).groupby(CLASS, sort=False)
     table = groups[["accuracy", *budgets]].mean().assign(photos=groups["file"].nunique())
     for name, share in QUARTILES.items():

@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from advdim.analysis import calls
 from advdim.analysis.bootstrap import Resampling
-from advdim.analysis.curves import RATE, correct, networks, source_class, untargeted
+from advdim.analysis.curves import RATE, correct, networks, untargeted
 from advdim.analysis.loose import loose_column
-from advdim.analysis.seeds import as_columns, per_seed, resampled_over_seeds, seed_count
+from advdim.analysis.seeds import as_columns, change_over_seeds, per_seed, resampled_over_seeds, seed_count
 
 
 def paired_ratios(pairs: pd.DataFrame, first: str, second: str) -> dict[str, float]:
@@ -41,11 +42,12 @@ def pgd_table(rows: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def paired_rows(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+def paired_rows(first: pd.DataFrame, second: pd.DataFrame, *further: str) -> pd.DataFrame:
     """Untargeted rows matched by their column `photo` and by resolution, and by name where names repeat.
 
-    `right` is NaN for a photo with no label. `file` is its name in the first run. Seeds are paired where both
-    runs have the same ones. Otherwise each seed of one run meets each seed of the other.
+    `right` is the chance that one call is, and NaN for a photo with no label. `file` is its name in the first
+    run. `further` columns are paired too. Seeds are paired where both runs have the same ones. Otherwise each
+    seed of one run meets each seed of the other.
     """
     names = [name for name in ("model", "regime") if first[name].nunique() > 1 and second[name].nunique() > 1]
     several = [seed_count(rows) > 1 for rows in (first, second)]
@@ -55,10 +57,10 @@ def paired_rows(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     a, b = (
         rows.assign(
             network=rows["model"] + ", " + rows["regime"],
-            right=(source_class(rows) == rows["prediction"]).astype(float).where(rows["label"].notna()),
+            right=np.where(rows["label"].notna(), calls.right(rows), np.nan),
             seed=rows.get("seed", 0),
             loose=rows.get("loose", False),
-        )[[*keys, *crossed, "file", "network", "right", "mse", "distance", "loose"]]
+        )[[*keys, *crossed, "file", "network", "right", "mse", "distance", "loose", *further]]
         for rows in (first, second)
     )
     pairs = a.merge(b.drop(columns="file"), on=keys, suffixes=("_first", "_second"))
@@ -66,15 +68,13 @@ def paired_rows(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
 
 
 def both_right(pairs: pd.DataFrame) -> pd.DataFrame:
-    return pairs[(pairs["right_first"] != 0) & (pairs["right_second"] != 0)]
+    """A random model may be right now and then on a photo that it mostly gets wrong, at an MSE of 0."""
+    return pairs[(pairs[["right_first", "right_second", "mse_first", "mse_second"]] != 0).all(axis=1)]
 
 
 def paired_results(pairs: pd.DataFrame, column: str) -> dict[str, float]:
     """Accuracy on all of `pairs`, and the ratios of `column` on those that both models get right."""
-    resampling = Resampling(pairs["file"])
-    change = resampled_over_seeds(
-        pairs, lambda rows: resampling.mean(rows, (rows["right_second"] - rows["right_first"]).to_numpy())
-    )
+    change = change_over_seeds(pairs, "right")
     accuracies = {f"accuracy_{side}": float(pairs[f"right_{side}"].mean()) for side in ("first", "second")}
     return (
         {"photos": per_seed(len(pairs), pairs)}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from advdim.analysis import chance
+from advdim.analysis import calls, chance
 from advdim.analysis.loose import is_loose, loose_column
 from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.analysis.seeds import share_band as share_band
@@ -76,7 +76,7 @@ def network_table(rows: pd.DataFrame) -> pd.DataFrame:
             "seeds": seed_count(group),
             "images": per_seed(len(group), group),
             "attacked": per_seed(len(attacked), group),
-            "accuracy": len(attacked) / len(group) if group["label"].notna().all() else math.nan,
+            "accuracy": calls.right(group).mean() if group["label"].notna().all() else math.nan,
             "at_chance": tuple(network.values()) in guessing,
             "success": np.isfinite(attacked["mse"]).mean(),
             "mse50": quantile_over_seeds(group, "mse", 0.5, correct).value,
@@ -118,7 +118,7 @@ def risk_table(rows: pd.DataFrame, budgets: ArrayLike) -> pd.DataFrame:
     """ASR, AAcc and the risks of each network at each MSE."""
     tables, grid = [], np.asarray(budgets)
     for network, group in networks(untargeted(rows)):
-        risk = share_within(group["mse"], grid)
+        risk = share_within(calls.per_call(group, "mse").ravel(), grid)
         columns = {
             "mse": grid,
             "radius": np.sqrt(grid * group["dimension"].iloc[0]),

@@ -5,11 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from advdim.analysis.bootstrap import Resampling, columns
-from advdim.analysis.budgets import sizes, strongest
+from advdim.analysis.budgets import robust_chances, sizes, strongest
 from advdim.analysis.comparison import paired_results, paired_rows
 from advdim.analysis.curves import networks, untargeted
-from advdim.bounds.budget import within
+from advdim.analysis.seeds import as_columns, change_over_seeds
 
 
 def _with_first(rows: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
@@ -32,9 +31,8 @@ def paired_table(rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> pd
     for network, first, second in _with_first(rows):
         pairs = paired_rows(*(side.assign(distance=sizes(side, norm)) for side in (first, second)))
         record = network | {"against": first["model"].iloc[0]} | paired_results(pairs, "distance")
-        pairs = paired_rows(first, second)
         for name, eps in budgets.items():
-            a, b = (within(pairs[f"distance_{side}"], eps).to_numpy(float) for side in ("first", "second"))
-            record |= columns(f"{name}_change", Resampling(pairs["file"]).mean(pairs, a - b))
+            a, b = (side.assign(robust=robust_chances(side, eps)) for side in (first, second))
+            record |= as_columns(f"{name}_change", change_over_seeds(paired_rows(a, b, "robust"), "robust"))
         records.append(record)
     return pd.DataFrame(records)

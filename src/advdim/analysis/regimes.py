@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 
 from advdim.analysis.bootstrap import Resampling
+from advdim.analysis.comparison import paired_rows
 from advdim.analysis.curves import RATE, above_chance, correct, untargeted
 from advdim.analysis.loose import loose_column
 from advdim.analysis.scaling import exponents
-from advdim.analysis.seeds import as_columns, resampled_over_seeds
+from advdim.analysis.seeds import as_columns, change_over_seeds, resampled_over_seeds
+from advdim.bounds.quantile import Estimate
 
 
 def _sides(rows: pd.DataFrame, regime: str, against: str) -> list[pd.DataFrame]:
@@ -21,12 +23,9 @@ def _ratio(resampling: Resampling, regime: str, against: str, rows: pd.DataFrame
     return a / b
 
 
-def _accuracy_change(resampling: Resampling, regime: str, against: str, rows: pd.DataFrame) -> np.ndarray:
-    a, b = (
-        resampling.mean(side, (side["label"] == side["prediction"]).to_numpy(float))
-        for side in _sides(rows, regime, against)
-    )
-    return a - b
+def _accuracy_change(regime: str, against: str, rows: pd.DataFrame) -> Estimate:
+    second, first = _sides(rows.assign(photo=rows["file"]), regime, against)
+    return change_over_seeds(paired_rows(first, second), "right")
 
 
 def exponent_change(resampling: Resampling, regime: str, against: str, rows: pd.DataFrame) -> np.ndarray:
@@ -56,7 +55,7 @@ def regime_tables(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
                 names
                 | {"resolution": resolution}
                 | as_columns("ratio", resampled_over_seeds(rung, partial(_ratio, *pair), log=True))
-                | as_columns("accuracy_change", resampled_over_seeds(rung, partial(_accuracy_change, *pair)))
+                | as_columns("accuracy_change", _accuracy_change(regime, against, rung))
                 | loose_column(rung)
                 for resolution, rung in both.groupby("resolution")
             ]

@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from advdim.analysis.bootstrap import estimate
-from advdim.bounds.budget import Share, interval
-from advdim.bounds.quantile import Estimate, quantile
+from advdim.bounds.budget import Share, interval, paired_change, share_of
+from advdim.bounds.quantile import TAIL, Estimate, quantile
 
 SEED_COLUMNS = ("seed", "seed_first", "seed_second")  # the last two where two runs' seeds are crossed
 
@@ -49,7 +49,7 @@ def _training_noise(rows: pd.DataFrame, values: np.ndarray) -> float:
     seeds = [part[_varied(rows)].iloc[0] for part in each_seed(rows)]
     cells = pd.DataFrame(seeds).assign(value=values)
     means = [cells.groupby(name)["value"].mean() for name in _varied(rows)]
-    return math.hypot(*(stdtrit(len(m) - 1, 0.975) * m.std() / math.sqrt(len(m)) for m in means))
+    return math.hypot(*(stdtrit(len(m) - 1, 1 - TAIL) * m.std() / math.sqrt(len(m)) for m in means))
 
 
 def _widened(over_images: Estimate, noise: float) -> np.ndarray:
@@ -59,7 +59,7 @@ def _widened(over_images: Estimate, noise: float) -> np.ndarray:
     return np.array([value, value - math.hypot(value - low, noise), value + math.hypot(high - value, noise)])
 
 
-def _averaged(rows: pd.DataFrame, estimates: Sequence[Estimate], *, log: bool) -> Estimate:
+def _averaged(rows: pd.DataFrame, estimates: Sequence[Estimate], *, log: bool, least: float = 0) -> Estimate:
     """Errors that come from the images are taken to be the same for every seed, which is the worst case."""
     if len(estimates) == 1:
         return estimates[0]
@@ -67,7 +67,7 @@ def _averaged(rows: pd.DataFrame, estimates: Sequence[Estimate], *, log: bool) -
         parts = np.array([[one.value, one.low, one.high] for one in estimates])
         parts = np.log(parts) if log else parts
         ends = _widened(Estimate(*parts.mean(0)), _training_noise(rows, parts[:, 0]))
-        return Estimate(*(np.exp(ends) if log else ends.clip(0, 1)).tolist())
+        return Estimate(*(np.exp(ends) if log else ends.clip(least, 1)).tolist())
 
 
 def quantile_over_seeds(
@@ -82,17 +82,20 @@ def quantile_over_seeds(
 
 def share_band(share: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The exact (Clopper-Pearson) 95% interval of each share."""
-    return interval(np.round(share * count), count)
+    return interval(share * count, count)
 
 
 def share_over_seeds(rows: pd.DataFrame, hits: ArrayLike) -> Estimate:
-    """The share of `rows` at which `hits` is true."""
-    estimates = []
-    for part in each_seed(rows.assign(hit=np.asarray(hits, bool))):
-        share = np.array(part["hit"].mean())
-        low, high = share_band(share, len(part))
-        estimates.append(Estimate(float(share), float(low), float(high)))
-    return _averaged(rows, estimates, log=False)
+    """The mean of `hits`, which say for each row whether it counts, or with what chance."""
+    parts = each_seed(rows.assign(hit=np.asarray(hits, float)))
+    shares = [share_of(float(part["hit"].sum()), len(part)) for part in parts]
+    return _averaged(rows, [Estimate(share.value, share.low, share.high) for share in shares], log=False)
+
+
+def change_over_seeds(pairs: pd.DataFrame, name: str) -> Estimate:
+    """The change in a share, from the column `name`_first to `name`_second."""
+    changes = [paired_change(part[f"{name}_first"], part[f"{name}_second"]) for part in each_seed(pairs)]
+    return _averaged(pairs, changes, log=False, least=-1)
 
 
 def resampled_over_seeds(

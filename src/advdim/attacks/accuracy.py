@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.api import check_callable
+from advdim.attacks.calls import along
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE
-from advdim.attacks.inputs import Budget, as_float, checked_budgets, model_inputs
+from advdim.attacks.inputs import Budget, as_float, checked_budgets, checked_norm, model_inputs
 from advdim.attacks.result import AttackResult, as_column
-from advdim.attacks.rowwise import NORMS
 from advdim.attacks.strategy.efforts import EFFORTS
 from advdim.attacks.strategy.figures import Figures
 from advdim.attacks.strategy.stages import Scope
 from advdim.attacks.tensors import run_attack
-from advdim.bounds.budget import Share, robust_share, within
+from advdim.bounds.budget import Share, chances_at, robust_share, within
+from advdim.data.copies import copies_note
 from advdim.errors import choose
 from advdim.models.contract import Model
-from advdim.settings.typed import as_budgets, check_default_norm
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,9 +30,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class RobustAccuracy(Share):
-    """The share of all images that the model gets right and no change within `eps` was found to fool."""
+    """The share of all images that the model gets right and no change within `eps` was found to fool.
+
+    For a random model it is what one call gets. Without labels it is the share of predictions that hold.
+    """
 
     eps: float
+    labelled: bool
     _images: Tensor = field(compare=False)
     _found: AttackResult = field(compare=False)  # searches stopped early, so its distances are not the least
 
@@ -42,21 +46,33 @@ class RobustAccuracy(Share):
 
     @property
     def robust(self) -> Tensor:
-        """(N,) bool."""
+        """(N,) bool. For a random model, whether most calls hold."""
         return ~within(self._found.distance.cpu().double(), self.eps).to(self._images.device)
+
+    @property
+    def chance(self) -> Tensor:
+        """(N,) the chance that one call holds: 0 or 1, unless the model is random."""
+        return torch.from_numpy(chances_at(self._found.per_call(), self.eps)).float().to(self._images.device)
 
     @cached_property
     def adversarial(self) -> Tensor:
-        """Like the images, in float32. The clean image where it is robust, or misclassified to begin with."""
+        """Like the images, in float32. The clean image where it is robust, or misclassified to begin with.
+
+        For a random model every change found is brought to the size of the budget, where most calls fail.
+        """
         found = self._found
+        if found.reach is not None:
+            multiples = (self.eps / found.distance).nan_to_num(posinf=0)
+            x = as_float(self._images, multiples.device)
+            return along(x, found.adversarial, multiples, Constraints(self.norm))
         if not len(too_large := (self.robust & found.success).nonzero()[:, 0]):
             return found.adversarial
         return found.adversarial.index_copy(0, too_large, as_float(self._images[too_large], too_large.device))
 
     @property
     def clean(self) -> Share:
-        """The accuracy with no change."""
-        return robust_share(self._found.distance.cpu(), 0)
+        """The accuracy with no change. Without labels there is none, and it is NaN."""
+        return robust_share(self._found.counted_calls() if self.labelled else [], 0)
 
     @property
     def steps(self) -> Tensor:
@@ -79,9 +95,13 @@ class RobustAccuracy(Share):
             "prediction": found.prediction,
             "correct": found.distance > 0,
             "robust": self.robust,
+            "chance": self.chance,
             "distance": found.distance.masked_fill(self.robust, torch.nan),
             "steps": found.steps,
+            "counted": found.counted,
         }
+        if not self.labelled:
+            del columns["correct"]
         cells = {name: as_column(part) for name, part in columns.items()}
         return pd.DataFrame({"eps": self.eps} | cells | {"loose": self.loose})
 
@@ -110,13 +130,20 @@ class RobustAccuracies(dict[float, RobustAccuracy]):
         from advdim.plots.accuracy import Curve, accuracy_figure
 
         first = next(iter(self.values()))
-        curve = Curve(first._found.distance.cpu().numpy(), only_at_budgets=True)
-        return accuracy_figure([curve], first.norm, budgets=list(self), ax=ax)
+        curve = Curve(first._found.counted_calls(), only_at_budgets=True)
+        up = "Accuracy" if first.labelled else "Predictions that hold"
+        return accuracy_figure([curve], first.norm, budgets=list(self), up=up, ax=ax)
 
     def __repr__(self) -> str:
         first = next(iter(self.values()))
-        lines = [f"Robust accuracy at {s.norm} {eps:.4g}: {Share.__str__(s)}" for eps, s in self.items()]
-        lines.append(f"Clean accuracy on these {len(first.robust)} images: {first.clean}")
+        what = "Robust accuracy" if first.labelled else "Predictions that hold"
+        lines = [f"{what} at {s.norm} {eps:.4g}: {Share.__str__(s)}" for eps, s in self.items()]
+        count = int(first._found.counted.sum())
+        if first.labelled:
+            lines.append(f"Clean accuracy on these {count} images: {first.clean}")
+        else:
+            lines.append(f"These {count} images have no labels, so a prediction that holds may be wrong.")
+        lines += copies_note(len(first.robust) - count)
         lines += [LOOSE_SENTENCE] if first.loose else []
         return "\n".join(lines + [" ".join(FINDINGS[name]) for name in first.findings])
 
@@ -151,22 +178,20 @@ def robust_accuracy(  # type: ignore[misc]
     Args:
         model, images, labels, device, batch_size: As for `attack`.
         eps: The budget in `norm`, on pixels in [0,1], such as 8 / 255. A list gives a result for each.
-        norm: "l2" (the default), "linf", "l1" or "l0". A budget in 255ths must name it.
+        norm: "l2", "linf", "l1" or "l0". It must be given.
         effort: "quick", "default" or "thorough".
     """
     check_callable(model)
-    if norm is None:
-        check_default_norm(as_budgets(eps))
-    norm = choose("norm", "l2" if norm is None else norm, NORMS)
+    norm = checked_norm(norm, eps)
     budgets = checked_budgets(eps, norm)
     scope = Scope(choose("effort", effort, EFFORTS), Figures(least=False, budgets=budgets))
     images, labels = model_inputs(model, images, labels)
     found = run_attack(model, images, labels, Constraints(norm), scope, device, batch_size, seed)
     scores = RobustAccuracies()
     for budget in budgets:
-        share = robust_share(found.distance.cpu(), budget)
+        share = robust_share(found.counted_calls(), budget)
         scores[budget] = RobustAccuracy(
-            share.value, share.low, share.high, budget, images, found, loose=found.loose
+            share.value, share.low, share.high, budget, labels is not None, images, found, loose=found.loose
         )
     listed = len(budgets) > 1 or isinstance(eps, list | tuple)
     return scores if listed else scores[budgets[0]]

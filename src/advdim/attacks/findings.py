@@ -12,7 +12,8 @@ FINDINGS = {
     "probabilities": ("The model returns probabilities.", "The logits behind them were attacked."),
     "random": (
         "The model is random at inference.",
-        "Gradients were averaged over draws. An example counts if it surely fools most draws.",
+        "Accuracy is what one call gets. Gradients were averaged over draws, and a distance is that at which "
+        "most draws are surely fooled.",
     ),
     "batch": ("An image's scores depend on the rest of its batch.", "Images were attacked one at a time."),
     "rounding": ("The model rounds its input.", "The search stepped just over the edges of its levels."),

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE, Audit, audit_sentence
-from advdim.bounds.budget import robust_share
+from advdim.bounds.budget import call_distances, robust_share
 from advdim.bounds.quantile import Estimate, quantile
+from advdim.data.copies import copies_note
 from advdim.data.saving import save_exactly
 from advdim.errors import InputError
 
@@ -33,12 +35,14 @@ class AttackResult:
     mse: Tensor  # (N,)
     prediction: Tensor  # (N,) for the clean images; multi-hot if the labels are
     attacked: Tensor  # (N,) True for the images that a success rate counts: those not yet fooled
+    counted: Tensor  # (N,) False for a copy of an earlier image, which is in no figure
     steps: Tensor  # (N,) gradients taken, or queries made by a black-box attack
     norm: str
     quantized: bool
     findings: dict[str, int]  # images concerned, for each diagnostic that fired
     audit: Audit | None = None  # of the method auto
     loose: bool = False  # the model may be far less robust than these distances say
+    reach: Tensor | None = None  # (N, calls) for a random model; see `calls.reaches`
 
     @property
     def success(self) -> Tensor:
@@ -48,25 +52,37 @@ class AttackResult:
     def queries(self) -> Tensor:
         return self.steps
 
+    def per_call(self) -> np.ndarray:
+        """(N, calls): the distance at which each call is fooled. Only a random model has several."""
+        distance = self.distance.cpu().double().numpy()
+        return distance[:, None] if self.reach is None else call_distances(distance, self.reach.cpu().numpy())
+
+    def counted_calls(self) -> np.ndarray:
+        """`per_call` without the copies, as every accuracy takes it."""
+        return self.per_call()[self.counted.cpu().numpy()]
+
     def mse_at(self, rate: float = 0.9) -> Estimate:
         """The MSE that fools `rate` of the attacked images. Failures stay in the count."""
-        return replace(quantile(self.mse[self.attacked].cpu().numpy(), rate), loose=self.loose)
+        return self._quantile(self.mse, rate)
 
     def distance_at(self, rate: float = 0.9) -> Estimate:
-        return replace(quantile(self.distance[self.attacked].cpu().numpy(), rate), loose=self.loose)
+        return self._quantile(self.distance, rate)
+
+    def _quantile(self, values: Tensor, rate: float) -> Estimate:
+        return replace(quantile(values[self.attacked & self.counted].cpu().numpy(), rate), loose=self.loose)
 
     def robust_accuracy(self, budget: float) -> float:
         """The share of all images that are not fooled within `budget`, in this result's norm.
 
-        It has been challenged at the budgets of `attack`'s `eps`.
+        It has been challenged at the budgets of `attack`'s `eps`. A random model's is what one call gets.
         """
-        return robust_share(self.distance.cpu().numpy(), budget).value
+        return robust_share(self.counted_calls(), budget).value
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each image, in the order given."""
         import pandas as pd
 
-        names = ("prediction", "attacked", "success", "distance", "mse", "steps")
+        names = ("prediction", "attacked", "success", "distance", "mse", "steps", "counted")
         columns = {name: as_column(getattr(self, name)) for name in names}
         return pd.DataFrame(columns | {"loose": self.loose}).rename_axis("image")
 
@@ -74,7 +90,7 @@ class AttackResult:
         """`robust_accuracy` against the budget, with its 95% band."""
         from advdim.plots.accuracy import Curve, accuracy_figure
 
-        return accuracy_figure([Curve(self.distance.cpu().numpy())], self.norm, up="Images not fooled", ax=ax)
+        return accuracy_figure([Curve(self.counted_calls())], self.norm, up="Images not fooled", ax=ax)
 
     def save(self, folder: str | Path, *, suffix: str = ".png") -> list[Path]:
         """Write each successful example losslessly, named by its index."""
@@ -92,10 +108,12 @@ class AttackResult:
         return paths
 
     def __repr__(self) -> str:
-        count, fooled = int(self.attacked.sum()), int((self.success & self.attacked).sum())
+        attacked = self.attacked & self.counted
+        count, fooled = int(attacked.sum()), int((self.success & attacked).sum())
         lines = [f"{fooled} of {count} attacked images fooled ({len(self.mse)} given)"]
         lines.append(f"MSE90 {self.mse_at(0.9)}")
         lines.append(f"{self.norm} distance at 90% {self.distance_at(0.9)}")
+        lines += copies_note(int((~self.counted).sum()))
         lines += [audit_sentence(self.audit)] if self.audit else []
         lines += [LOOSE_SENTENCE] if self.loose else []
         return "\n".join(lines + [" ".join(FINDINGS[name]) for name in self.findings])

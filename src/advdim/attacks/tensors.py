@@ -9,6 +9,7 @@ from torch import Tensor
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.attacker import Attacker
+from advdim.attacks.calls import reaches
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.results import Results
 from advdim.attacks.inputs import as_float, check_logits, checked_classes, checked_multi_hot, is_multi_hot
@@ -18,6 +19,7 @@ from advdim.attacks.runner import Columns, Runner
 from advdim.attacks.strategy.figures import Quantile
 from advdim.attacks.strategy.stages import Scope
 from advdim.bounds.quantile import RATES
+from advdim.data import copies
 from advdim.errors import InputError
 from advdim.models.contract import Model, device_of
 
@@ -75,15 +77,21 @@ def run_attack(
             scope=scope,
             seed=seed,
         )
-        return results, {
+        columns = {
             "adversarial": (results.examples * TOP_LEVEL).round().byte() if keeps_bytes else results.examples,
             "distance": results.distance,
             "mse": results.mse(x),
             "steps": results.steps.long(),
         }
+        if attacker.diagnosis.random:
+            columns["reach"] = reaches(attacker, results.problem, results.examples, constraints, seed)
+        return results, columns
 
-    quantiles = tuple(Quantile.over(rate, attacked) for rate in RATES if scope.figures.least)
-    scope = replace(scope, figures=replace(scope.figures, quantiles=quantiles))
+    counted = copies.counted(images, labels, target)
+    quantiles = tuple(Quantile.over(rate, attacked & counted) for rate in RATES if scope.figures.least)
+    # Some calls of a random model go wrong before most do, so it needs the examples beyond the budgets too.
+    least = scope.figures.least or attacker.diagnosis.random
+    scope = replace(scope, figures=replace(scope.figures, least=least, quantiles=quantiles))
     runner = Runner(attacker, attack, count, scope, home)
     with torch.no_grad():
         runner.run()
@@ -91,6 +99,7 @@ def run_attack(
         **runner.columns,
         prediction=prediction,
         attacked=attacked,
+        counted=counted,
         norm=constraints.norm,
         quantized=constraints.quantize,
         findings=dict(runner.findings),
@@ -107,6 +116,7 @@ def _of_no_images(images: Tensor, constraints: Constraints) -> AttackResult:
         mse=none,
         prediction=none.long(),
         attacked=none.bool(),
+        counted=none.bool(),
         steps=none.long(),
         norm=constraints.norm,
         quantized=constraints.quantize,

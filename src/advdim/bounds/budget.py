@@ -1,4 +1,4 @@
-"""Robust accuracy at a budget, from the distances of the examples found."""
+"""Shares of images with their intervals, and robust accuracy from the distances of the examples found."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv
+from scipy.special import betaincinv, ndtri
 
-from advdim.bounds.quantile import LOOSE
+from advdim.bounds.quantile import LOOSE, TAIL, Estimate
 
 # What float32 adds to a change of exactly the budget: in summing its norm, and in adding it to a pixel.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 1e-5, 1e-7
+BARELY = 2 * ABSOLUTE_SLACK  # the distance of an answer that is right, and is known to withstand no change
+WRONG = -1.0  # the reach of a call that is wrong on the clean image
 LEVELS = 255  # steps from black to white in an 8-bit image
 CUSTOMARY: dict[str, dict[str, float]] = {  # the budgets of the literature, by norm and as they are written
     "linf": {f"{levels}/255": levels / LEVELS for levels in (0.5, 1, 2, 4, 8)},
@@ -43,21 +45,59 @@ class Share:
 
 def lower_bound(hits: np.ndarray, count: int, alpha: float) -> np.ndarray:
     """Of a share, by Clopper and Pearson: the truth is lower with probability at most `alpha`."""
-    return np.where(hits > 0, betaincinv(hits.clip(1), count - hits + 1, alpha), 0.0)
+    return np.where(hits > 0, betaincinv(np.where(hits > 0, hits, 1), count - hits + 1, alpha), 0.0)
 
 
 def interval(hits: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The exact 95% interval of each share."""
-    return lower_bound(hits, count, 0.025), 1 - lower_bound(count - hits, count, 0.025)
+    """The exact 95% interval of each share.
+
+    `hits` may be a sum of chances. Those vary less than hits and misses do, so the interval is then wide.
+    """
+    return lower_bound(hits, count, TAIL), 1 - lower_bound(count - hits, count, TAIL)
 
 
-def share_of(hits: int, count: int) -> Share:
+def share_of(hits: float, count: int) -> Share:
     if not count:
         return Share(math.nan, math.nan, math.nan)
     return Share(hits / count, *map(float, interval(np.array(hits), count)))
 
 
+def paired_change(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """The mean of `second` less that of `first`, with Agresti and Min's 95% interval.
+
+    Both hold a hit, or its chance, for each of the same photos. All is NaN if one of those is.
+    """
+    changes = np.asarray(second, dtype=float) - np.asarray(first, dtype=float)
+    if not len(changes) or np.isnan(changes).any():
+        return Estimate(math.nan, math.nan, math.nan)
+    # Half a photo is added to each of the four outcomes: won, lost, kept and never had.
+    count = len(changes) + 2
+    middle = float(changes.sum()) / count
+    variance = (float(changes @ changes) + 1) / count - middle**2
+    reach = float(ndtri(1 - TAIL)) * math.sqrt(variance / count)
+    return Estimate(float(changes.mean()), max(-1.0, middle - reach), min(1.0, middle + reach))
+
+
+def call_distances(distances: ArrayLike, reaches: ArrayLike) -> np.ndarray:
+    """(N, calls): the size of change at which each call of a random model goes wrong.
+
+    `reaches` are those of `attacks.calls`, as multiples of the (N,) `distances`. They are NaN for an
+    ordinary model, whose calls are all alike.
+    """
+    whole, reach = np.asarray(distances, dtype=float)[:, None], np.asarray(reaches, dtype=float)
+    withstood = reach * np.where(reach > 0, whole, 0.0)
+    own = np.where(reach == WRONG, 0.0, withstood.clip(BARELY))
+    return np.where(np.isnan(reach), whole, own)
+
+
+def chances_at(distances: ArrayLike, eps: float) -> np.ndarray:
+    """(N,): the chance that one call withstands `eps`. `distances` are (N,), or (N, calls)."""
+    values = np.asarray(distances, dtype=float)
+    holds = ~within(values, eps) & ~np.isnan(values)
+    return holds.mean(1) if holds.ndim == 2 else holds.astype(float)
+
+
 def robust_share(distances: ArrayLike, eps: float) -> Share:
     """Of all images. One that is misclassified has distance 0, and one with no example infinity."""
-    values = np.asarray(distances, dtype=float)
-    return share_of(int((~within(values, eps) & ~np.isnan(values)).sum()), len(values))
+    chances = chances_at(distances, eps)
+    return share_of(float(chances.sum()), len(chances))

@@ -11,6 +11,7 @@ from advdim.errors import InputError
 
 RATE = 0.9  # of the images, that MSE90 fools
 RATES = (0.5, RATE)  # those that are reported: the median and MSE90
+TAIL = 0.025  # the chance that the truth lies past one end of a 95% interval
 LOOSE = " (loose)"  # follows a figure that a stronger attack would lower
 
 
@@ -53,6 +54,6 @@ def quantile(values: ArrayLike, rate: float) -> Estimate:
     count = len(ordered)
     if count == 0:
         return Estimate(math.nan, math.nan, math.nan)
-    low, high = np.searchsorted(bdtr(np.arange(count + 1), count, rate), [0.025, 0.975])
+    low, high = np.searchsorted(bdtr(np.arange(count + 1), count, rate), [TAIL, 1 - TAIL])
     by_rank = np.concatenate([[0.0], ordered, [math.inf]])
     return Estimate(float(by_rank[rank(count, rate)]), float(by_rank[low]), float(by_rank[high + 1]))

@@ -12,16 +12,19 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from advdim.analysis.calls import REACH, RIGHT_CHANCE
 from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.attacker import Attacker
+from advdim.attacks.calls import reaches
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import Audit
 from advdim.attacks.inputs import as_float, check_logits
+from advdim.attacks.rowwise import pick
 from advdim.attacks.runner import Columns, Runner
 from advdim.attacks.strategy.figures import Figures, Quantile
 from advdim.attacks.strategy.stages import Scope
-from advdim.bounds.budget import CUSTOMARY
+from advdim.bounds.budget import CUSTOMARY, WRONG
 from advdim.bounds.quantile import RATE, RATES
 from advdim.data.codec import through_jpeg
 from advdim.data.saving import save_exactly
@@ -197,12 +200,23 @@ def _attack_chunk(
         extra["mse_er"] = erred.masked_fill(_errs(oracle, attacker, x), 0.0).masked_fill(targeted, torch.nan)
     if recipe.pgd:
         extra["mse_pgd"] = run(label, method=recipe.pgd, constraints=recipe.constraints, scope=Scope()).mse(x)
+    if attacker.diagnosis.random and recipe.untargeted:
+        examples = pick(wrong, x, main.examples)  # those of a wrong answer only change the prediction
+        problem = attacker.problem(x, logits, label, targeted)
+        extra |= _calls(reaches(attacker, problem, examples, recipe.constraints, recipe.seed), targeted)
     columns = {
         "distance": main.distance.masked_fill(wrong, 0.0),
         "mse": mse.masked_fill(wrong, 0.0),
         "steps": main.steps.long(),
     }
     return columns | extra | _outcomes(attacker, main, grid, wrong), main, grid
+
+
+def _calls(reach: Tensor, targeted: Tensor) -> Columns:
+    """What single calls of a random model get, as `analysis.calls` reads it."""
+    columns = {RIGHT_CHANCE: (reach != WRONG).float().mean(1)}
+    columns |= {f"{REACH}{call}": values for call, values in enumerate(reach.T, 1)}
+    return {name: values.masked_fill(targeted, torch.nan) for name, values in columns.items()}
 
 
 def _outcomes(attacker: Attacker, main: Results, grid: Results | None, wrong: Tensor) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 from numpy.typing import ArrayLike
 
-from advdim.bounds.budget import LEVELS, robust_share, share_of
+from advdim.bounds.budget import BARELY, LEVELS, chances_at, interval, within
 from advdim.plots import style
 from advdim.settings.typed import show_budget
 
@@ -28,12 +28,13 @@ MOST_BANDS = 5  # more hide each other
 
 @dataclass(frozen=True)
 class Curve:
-    distances: ArrayLike  # of all images: 0 for one that is wrong already, inf for one never fooled
+    distances: ArrayLike  # (N,) or (N, calls): 0 for an image that is wrong already, inf if never fooled
     label: str = ""
     certified: bool = False  # they are certified radii, and the line is dashed
     only_at_budgets: bool = False  # they decide nothing between the budgets, so no line is drawn
     images: int | None = None  # for the band, where several distances are of one image
     color: Any = None
+    ceiling: float | None = None  # the largest radius that the draws could certify, where the line ends
 
     @property
     def values(self) -> np.ndarray:
@@ -42,20 +43,27 @@ class Curve:
     def at(self, budgets: Sequence[float] | np.ndarray) -> np.ndarray:
         """(3, budgets): the accuracy, and the two ends of its 95% interval."""
         values = self.values
-        shares = [robust_share(values, budget) for budget in budgets]
-        bands = [share_of(round(s.value * self.images), self.images) if self.images else s for s in shares]
-        return np.array([[s.value for s in shares], [b.low for b in bands], [b.high for b in bands]])
+        shares = np.array([chances_at(values, budget).mean() for budget in budgets])
+        count = self.images or len(values)
+        return np.array([shares, *interval(shares * count, count)])
 
 
 def budget_grid(curves: Sequence[Curve], budgets: Sequence[float] = ()) -> np.ndarray:
     """Evenly spaced from 0 where that shows every curve, and by equal ratios where it does not."""
     drawn = [curve.values for curve in curves if not curve.only_at_budgets]
-    known = [part for values in drawn if len(part := values[np.isfinite(values) & (values > 0)])]
-    end = 1.15 * max([*(np.quantile(part, REACH) for part in known), *budgets], default=1.0)
+    known = [part for values in drawn if len(part := values[np.isfinite(values) & (values > BARELY)])]
+    ceilings = [curve.ceiling for curve in curves if curve.ceiling]
+    end = 1.15 * max([*(np.quantile(part, REACH) for part in known), *budgets, *ceilings], default=1.0)
     if not known or end < LINEAR_SPREAD * min(np.median(part) for part in known):
         return np.linspace(0, end, POINTS)
     start = min([*(np.quantile(part, 1 - REACH) for part in known), *filter(None, budgets)])
     return np.geomspace(start / 2, 1.3 * end, POINTS)
+
+
+def _rule(axes: Axes, place: float, words: str) -> None:
+    axes.axvline(place, color="0.5", linewidth=0.7, linestyle=":")
+    look: dict[str, Any] = {"rotation": 90, "ha": "right", "va": "top", "size": 7, "color": "0.35"}
+    axes.text(place, 0.96, words, transform=axes.get_xaxis_transform(), **look)
 
 
 def draw_accuracy(
@@ -65,7 +73,7 @@ def draw_accuracy(
     for index, curve in enumerate(curves):
         color, label = style.color(index) if curve.color is None else curve.color, curve.label or None
         if not curve.only_at_budgets:
-            share, low, high = curve.at(grid)
+            share, low, high = np.where(within(curve.ceiling or np.inf, grid), np.nan, curve.at(grid))
             stroke = "--" if curve.certified else style.stroke(index // len(style.PALETTE))
             axes.plot(unit * grid, share, color=color, linestyle=stroke, label=label, drawstyle="steps-post")
             if len(curves) <= MOST_BANDS:
@@ -77,10 +85,10 @@ def draw_accuracy(
             axes.errorbar(unit * marks, share, bars, color=color, fmt="o", label=label, clip_on=False)
         elif len(marks):
             axes.plot(unit * marks, share, "o", color=color)
+        if curve.ceiling:
+            _rule(axes, unit * curve.ceiling, f"ceiling of the draws: {curve.ceiling:.3g}")
     for budget in budgets:
-        axes.axvline(unit * budget, color="0.5", linewidth=0.7, linestyle=":")
-        look: dict[str, Any] = {"rotation": 90, "ha": "right", "va": "top", "size": 7, "color": "0.35"}
-        axes.text(unit * budget, 0.96, show_budget(budget), transform=axes.get_xaxis_transform(), **look)
+        _rule(axes, unit * budget, show_budget(budget))
     if grid[0]:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")

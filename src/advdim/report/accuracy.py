@@ -7,7 +7,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from advdim.analysis import curves
+from advdim.analysis import calls, curves
 from advdim.analysis.budgets import budget_table, strongest
 from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import seed_count
@@ -60,7 +60,7 @@ def _figure(rows: pd.DataFrame, norm: str, budgets: Sequence[float]) -> Figure:
 
     def curve(group: pd.DataFrame, label: str, color: object = None) -> Curve:
         return Curve(
-            group["distance"],
+            calls.per_call(group),
             marked(label, is_loose(group)).strip(),
             images=group["file"].nunique(),
             color=color,
@@ -123,6 +123,8 @@ def section(run: Run, table: pd.DataFrame, *, folded: bool) -> Section:
     )
     caption += " A better attack can only lower it. Bands, where drawn, are exact 95% intervals"
     caption += " for the choice of photos, around the mean of the seeds." if seed_count(rows) > 1 else "."
+    if calls.is_random(rows):
+        caption += " A random model counts with the chance that one call is right, and not by a vote."
     dots = list(budgets.values()) if asked else []
     blocks: list[str | Table | Plot] = [
         Plot("accuracy", with_mark(caption, rows), partial(_figure, rows, norm, dots))

@@ -1,19 +1,19 @@
 """The page of `advdim harden`: clean and robust accuracy, before and after."""
 
-import math
 import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
+from advdim.analysis.calls import per_call
 from advdim.analysis.chance import near_chance
 from advdim.analysis.loose import is_loose, loose_column, marked
-from advdim.bounds.budget import Share, robust_share, within
+from advdim.analysis.seeds import as_columns
+from advdim.bounds.budget import chances_at, paired_change, robust_share
+from advdim.bounds.quantile import Estimate
 from advdim.plots.accuracy import Curve, accuracy_figure
 from advdim.report import account, formats
 from advdim.report.blocks import Note, Plot, Report, Section, Table
@@ -27,14 +27,6 @@ STAGES = ("original", "hardened")
 SMALLER = "Try a smaller --eps, more photos or more --epochs."
 
 
-def paired_gain(before: np.ndarray, after: np.ndarray) -> Share:
-    """The change in a share of the same images, with Agresti and Min's 95% interval."""
-    won, lost, count = int((after & ~before).sum()), int((before & ~after).sum()), len(before)
-    middle, total = (won - lost) / (count + 2), count + 2  # half an image is added to each of four cells
-    reach = float(ndtri(0.975)) * math.sqrt((won + lost + 1) / total - middle**2) / math.sqrt(total)
-    return Share((won - lost) / count, max(-1, middle - reach), min(1, middle + reach))
-
-
 def report(run: Run) -> Report:
     settings, rows = run.summary["settings"], run.tables.get("samples")
     others = [_training(run), account.data(run)]
@@ -42,22 +34,23 @@ def report(run: Run) -> Report:
         answer = "The model was trained, but the attacks failed, so nothing is known of its robustness."
         return Report(TITLE, answer, [*account.failures(run), *others])
     eps, budget = settings["eps"], show_budget(settings["eps"], settings["norm"])
-    distances = rows.pivot(index="file", columns="regime", values="distance")
+    distances = {stage: per_call(rows[rows["regime"] == stage].sort_values("file")) for stage in STAGES}
+    count = rows["file"].nunique()
     loose = {stage: is_loose(rows[rows["regime"] == stage]) for stage in STAGES}
     table = pd.DataFrame(
-        {"model": stage, "images": len(distances)}
-        | _columns("accuracy", robust_share(distances[stage], 0))
-        | _columns("robust_accuracy", robust_share(distances[stage], eps))
+        {"model": stage, "images": count}
+        | as_columns("accuracy", robust_share(distances[stage], 0))
+        | as_columns("robust_accuracy", robust_share(distances[stage], eps))
         | {"loose": loose[stage]}
         for stage in STAGES
     )
-    clean, robust = (paired_gain(*(~within(distances[s].to_numpy(), at) for s in STAGES)) for at in (0, eps))
+    clean, robust = (paired_change(*(chances_at(distances[s], at) for s in STAGES)) for at in (0, eps))
     robust = replace(robust, loose=is_loose(rows))
     last = rows[rows["regime"] == STAGES[1]]
     guessing = near_chance(list(last["label"]), list(last["prediction"]), len(run.summary["data"]["classes"]))
     helped = robust.low > 0 and not guessing
 
-    def moved(column: str, gain: Share) -> str:
+    def moved(column: str, gain: Estimate) -> str:
         points = (
             f"{100 * gain.value:+.1f} points, 95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
         )
@@ -67,7 +60,7 @@ def report(run: Run) -> Report:
         return f"from {before} to {after} ({points})"
 
     answer = (
-        f"{_verdict(robust, guessing)} On {len(distances):,} held-out photos, robust accuracy at {budget} "
+        f"{_verdict(robust, guessing)} On {count:,} held-out photos, robust accuracy at {budget} "
         f"went {moved('robust_accuracy', robust)}."
     )
     columns = {
@@ -77,7 +70,7 @@ def report(run: Run) -> Report:
     }
     caption = "Shares of all held-out photos, under the default attack, with exact 95% intervals."
     shown = Table("hardening", caption, table, columns)
-    curves = [Curve(distances[stage].to_numpy(), marked(stage, loose[stage])) for stage in STAGES]
+    curves = [Curve(distances[stage], marked(stage, loose[stage])) for stage in STAGES]
     figure = Plot(
         "accuracy",
         with_mark(
@@ -91,18 +84,16 @@ def report(run: Run) -> Report:
         answer,
         [Section("Before and after", [shown, figure]), others[0], checks(run), others[1]],
         results
-        | {"gain": _columns("accuracy", clean) | _columns("robust_accuracy", robust) | loose_column(rows)},
+        | {
+            "gain": as_columns("accuracy", clean) | as_columns("robust_accuracy", robust) | loose_column(rows)
+        },
         shown,
         [f"Clean accuracy went {moved('accuracy', clean)}."],
         [_next(run, helped)],
     )
 
 
-def _columns(name: str, share: Share) -> dict[str, float]:
-    return {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
-
-
-def _verdict(gain: Share, guessing: bool) -> str:
+def _verdict(gain: Estimate, guessing: bool) -> str:
     if guessing:
         return "Hardening did not help: the new model is near chance, and a guess is hard to change."
     words = "Hardening did not help by more than these photos' noise"

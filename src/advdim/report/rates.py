@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from advdim.analysis import curves
+from advdim.analysis import calls, curves
 from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.bounds.quantile import show
@@ -18,15 +18,19 @@ from advdim.report.formats import with_mark
 from advdim.settings.typed import NORM_NAMES
 
 
-def _draw(axes: Axes, rows: pd.DataFrame, column: str, grid: np.ndarray, color: Any, label: str) -> None:
-    share = curves.share_within(rows[column], grid)
+def _draw(
+    axes: Axes, rows: pd.DataFrame, column: str, grid: np.ndarray, color: Any, label: str, *, risk: bool
+) -> None:
+    def share_in(part: pd.DataFrame) -> np.ndarray:
+        values = calls.per_call(part, column).ravel() if risk else part[column]
+        return curves.share_within(values, grid)
+
+    share = share_in(rows)
     axes.plot(grid, share, color=color, label=label, drawstyle="steps-post")
     band = curves.share_band(share, per_seed(len(rows), rows))
     axes.fill_between(grid, *band, color=color, alpha=0.15, linewidth=0, step="post")
     for part in each_seed(rows) if seed_count(rows) > 1 else ():
-        axes.plot(
-            grid, curves.share_within(part[column], grid), color=color, linewidth=0.4, drawstyle="steps-post"
-        )
+        axes.plot(grid, share_in(part), color=color, linewidth=0.4, drawstyle="steps-post")
 
 
 def rate_figure(rows: pd.DataFrame, risk: bool, column: str = "mse", across: str = "MSE") -> Figure:
@@ -51,7 +55,8 @@ def rate_figure(rows: pd.DataFrame, risk: bool, column: str = "mse", across: str
             if count == 1 and not risk and column == "mse":
                 label += f": MSE90 {show(quantile_over_seeds(counted, column, curves.RATE).value)}"
             label = marked(label, is_loose(group))
-            _draw(panel, counted, column, grid, ramp[resolution] if ladder else style.color(index), label)
+            color = ramp[resolution] if ladder else style.color(index)
+            _draw(panel, counted, column, grid, color, label, risk=risk)
         style.rate_axes(panel, grid, "", "", None if risk else curves.RATE)
     style.finish_panels(figure, across, "Risk" if risk else "Attack success rate")
     return figure
