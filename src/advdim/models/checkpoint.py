@@ -20,6 +20,7 @@ from advdim.models.denoiser import DnCNN
 from advdim.models.jpeg import JPEG
 from advdim.models.own_code import Code, own_backbone, own_defense, sketch
 from advdim.models.weights import load_into, read_weights, unreadable, without_architecture
+from advdim.runs.carried import CHECKPOINT_KEY
 
 FORMAT_VERSION = 2  # only for a network that needs its author's code. Every other one is written as 1
 STEADY_PASSES = 8  # a defense that draws one of a few choices seldom draws the same one so often
@@ -39,8 +40,12 @@ def save_checkpoint(
     backbone: str,
     regime: str | None = None,
     code: Mapping[str, Code] | None = None,
+    **more: Any,
 ) -> None:
-    """`code` is what built its "backbone", its "defense" or both. Only its name is stored."""
+    """`code` is what built its "backbone", its "defense" or both. Only its name is stored.
+
+    `more` joins the description.
+    """
     front = next(iter(model.before), None)
     about: dict[str, Any] = {
         "format_version": FORMAT_VERSION if code else 1,
@@ -58,7 +63,7 @@ def save_checkpoint(
         for name, t in model.state_dict().items()
         if not (about["frozen"] and name.startswith(FROZEN_PART))
     }
-    write_tensors(path, state, {"advdim": json.dumps(about)})
+    write_tensors(path, state, {CHECKPOINT_KEY: json.dumps(about | more)})
 
 
 def _steady_outputs(model: Classifier) -> list[float] | None:
@@ -81,7 +86,7 @@ def needs_code(weights: str | Path | None) -> bool:
     """Whether this is a study's network that the user's own code built."""
     if not weights or (path := Path(weights).expanduser()).suffix.lower() != ".safetensors":
         return False
-    return "code" in json.loads(read_metadata(path).get("advdim", "{}"))
+    return "code" in json.loads(read_metadata(path).get(CHECKPOINT_KEY, "{}"))
 
 
 def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
@@ -90,9 +95,9 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
     Code that the file names is never run.
     """
     metadata = read_metadata(path)
-    if "advdim" not in metadata:
+    if CHECKPOINT_KEY not in metadata:
         raise without_architecture(path)
-    about = json.loads(metadata["advdim"])
+    about = json.loads(metadata[CHECKPOINT_KEY])
     if about["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"{path} was written by a newer advdim (format {about['format_version']}). Upgrade to open it."

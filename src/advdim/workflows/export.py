@@ -23,6 +23,7 @@ from advdim.models.own_code import CPU, OwnDefense
 from advdim.models.predicting import takes_gray
 from advdim.models.recipes import CropRecipe
 from advdim.models.weights import load_into, read_weights
+from advdim.runs.carried import CarriedSplit
 from advdim.runs.checkpoints import study_fit
 
 SUFFIXES = (".safetensors", *WRITERS)
@@ -52,11 +53,13 @@ def export(
     classes: Sequence[str] | None = None,
     images: str | Path | None = None,
     overwrite: bool = False,
+    split: CarriedSplit | None = None,
 ) -> Exported:
     """Write a model, or what `load_model` opens, as .safetensors, .pt2 or .onnx: the ending of `out`.
 
     The file's outputs are checked against the model's, on random images and on a sample of `images`.
     A file that is in the way is replaced only with `overwrite`, and never if the model came from it.
+    `split` is how `harden` has its file carry the photos that it was trained on.
     """
     path, name = Path(out).expanduser(), str(model) if isinstance(model, str | Path) else None
     _check_place(path, name, weights, overwrite)
@@ -86,7 +89,7 @@ def export(
         whole = as_classifier(adapted(original, batches[0]))
         truth = _own_scores(whole, batches)
         try:
-            written = _written(scratch, whole, batches[1])
+            written = _written(scratch, whole, batches[1], {"split": split} if split else {})
             difference = _difference(_scores(written, batches), truth)
         except (InputError, OSError):
             raise
@@ -153,11 +156,11 @@ def _own_scores(model: Classifier, batches: list[Tensor]) -> Tensor:
     return truth
 
 
-def _written(path: Path, model: Classifier, example: Tensor) -> Logits:
-    """The model that the new file holds."""
+def _written(path: Path, model: Classifier, example: Tensor, more: dict[str, Any]) -> Logits:
+    """The model that the new file holds. `more` joins its description."""
     if writer := WRITERS.get(path.suffix.lower()):
-        return writer(path, model, example)
-    save_weights(path, model)
+        return writer(path, model, example, **more)
+    save_weights(path, model, **more)
     if model.architecture:
         return load_model(path)
     network, about = copy.deepcopy(bare_network(model)), exported_description(path)

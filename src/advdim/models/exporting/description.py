@@ -8,8 +8,9 @@ from typing import Any
 from advdim.errors import InputError, first_line, import_extra
 from advdim.models.contract import Classifier, Preprocess, resolution_of, size_of
 from advdim.models.recipes import CropRecipe, ProcessorRecipe, TimmRecipe, TorchvisionRecipe
+from advdim.runs.carried import EXPORT_KEY
 
-KEY = "advdim.json"
+KEY = EXPORT_KEY
 FORMAT_VERSION = 1
 RECIPES = {
     "crop": CropRecipe,

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,14 +36,14 @@ def _program(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
     return program
 
 
-def save_pt2(path: Path, model: Classifier, example: Tensor) -> Logits:
+def save_pt2(path: Path, model: Classifier, example: Tensor, **more: Any) -> Logits:
     """Returns the file as PyTorch alone runs it."""
     with _quiet():
-        torch.export.save(_program(model, example), path, extra_files={KEY: description(model)})
+        torch.export.save(_program(model, example), path, extra_files={KEY: description(model, **more)})
         return torch.export.load(path).module()
 
 
-def save_onnx(path: Path, model: Classifier, example: Tensor) -> Logits:
+def save_onnx(path: Path, model: Classifier, example: Tensor, **more: Any) -> Logits:
     """Returns the file as ONNX Runtime alone runs it."""
     for package in ("onnx", "onnxruntime", "onnxscript", "onnx2pytorch"):
         import_extra(package, "onnx")
@@ -60,9 +61,9 @@ def save_onnx(path: Path, model: Classifier, example: Tensor) -> Logits:
     assert program
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    program.model.metadata_props[KEY] = description(model)
+    program.model.metadata_props[KEY] = description(model, **more)
     program.save(path, external_data=False)
     return Runtime(path.read_bytes(), torch.float32)
 
 
-WRITERS: dict[str, Callable[[Path, Classifier, Tensor], Logits]] = {".pt2": save_pt2, ".onnx": save_onnx}
+WRITERS: dict[str, Callable[..., Logits]] = {".pt2": save_pt2, ".onnx": save_onnx}

@@ -30,7 +30,7 @@ def bare_network(model: Classifier) -> nn.Module:
     return network
 
 
-def save_weights(path: Path, model: Classifier) -> None:
+def save_weights(path: Path, model: Classifier, **more: Any) -> None:
     network, layers = bare_network(model), list(model.before)
     found: dict[type, Any] = {}
     for kind in reversed(DESCRIBED):
@@ -49,6 +49,7 @@ def save_weights(path: Path, model: Classifier) -> None:
         mean=normalize and normalize.mean.flatten().tolist(),
         std=normalize and normalize.std.flatten().tolist(),
         bgr=bool(found[FlipChannels]),
+        **more,
     )
     write_tensors(path, network.state_dict(), {KEY: about, "format": "pt"})  # transformers asks for the last
 

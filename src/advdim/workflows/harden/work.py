@@ -18,6 +18,7 @@ from advdim.jobs.workbench import Workbench
 from advdim.models.checkpoint import write_tensors
 from advdim.models.contract import Classifier, resolution_of
 from advdim.models.recipes import CropRecipe
+from advdim.runs.carried import to_carry
 from advdim.runs.checkpoints import NETWORKS
 from advdim.runs.folder import Claim
 from advdim.runs.run import Run, replace_outputs, write_run
@@ -85,7 +86,7 @@ def training_job(work: Path, settings: HardenSettings, target: Target, split: Sp
         with trainable_copy(model, train) as copy:
             notes = train_robustly(copy, train, validation, plan, folder / PROGRESS)
         write_tensors(folder / STATE, copy.module.state_dict())
-        export(copy.module, folder / name, overwrite=True)
+        export(copy.module, folder / name, overwrite=True, split=to_carry(split.photos))
         return notes | {"file": name, "validated": len(validation)}
 
     photos = [[(p.digest, target.outputs[p.label or ""]) for p in part] for part in parts]

@@ -19,6 +19,7 @@ from advdim.models import backbones
 from advdim.models.checkpoint import load_checkpoint, save_checkpoint
 from advdim.models.defenses import behind, defend
 from advdim.models.own_code import Code, own_backbone, own_defense
+from advdim.runs.carried import to_carry
 from advdim.training.adversarial import PAPER_REACH, Recipe
 from advdim.training.examples import Examples
 from advdim.training.finetune import default_epochs, finetune
@@ -167,7 +168,10 @@ class Plan:
                 seed=self.seed,
                 progress_file=folder / PROGRESS,
             )
-            save_checkpoint(folder / NETWORK, model, model_name, regime_name, own)
+            split = to_carry(self.ladder.collection.photos)
+            save_checkpoint(
+                folder / NETWORK, model, model_name, regime_name, own, split=split, fit=settings.fit
+            )
             dimension = 3 * resolution**2
             return notes | ({"reach_mse": recipe.radius(dimension) ** 2 / dimension} if recipe else {})
 
