@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from advdim.smoothing.api import certify as certify
     from advdim.workflows.harden.api import harden as harden
 
-__version__ = "0.1.0"  # here and not in the metadata, which a checkout has none of
+__version__ = "0.3.0"  # here and not in the metadata, which a checkout has none of
 
 # Names load on first use, so that `advdim --help` and `advdim.bounds` never wait for PyTorch.
 _MODULES = {"bounds": "bounds", "subspaces": "attacks.constraints.subspaces"}
@@ -44,6 +44,7 @@ _NAMES = {
     "run_demo": "workflows.study.command",
     "run_subspace": "workflows.subspace.command",
     "run_localize": "workflows.localize.command",
+    "rerun": "workflows.rerun",
     "build_report": "workflows.report",
     "plan_study": "workflows.study.command",
     "export_dataset": "workflows.dataset",

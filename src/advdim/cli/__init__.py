@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported until a command runs, so that help is instant."""
 
 import re
+import shlex
 import sys
 from contextlib import suppress
 from typing import Any
@@ -19,10 +20,12 @@ from advdim.cli import (
     measure,
     options,
     report,
+    rerun,
     study,
     subspace,
 )
 from advdim.errors import InputError
+from advdim.runs.invocation import Invocation, invoked
 
 app = typer.Typer(
     help="How little an image must change to fool a classifier, and how that depends on dimension.",
@@ -43,6 +46,7 @@ for command in (
     bounds.bounds,
     dataset.dataset,
     report.report,
+    rerun.rerun,
 ):
     app.command()(command)
 
@@ -101,7 +105,7 @@ def _status(arguments: list[str]) -> int | None:
 
 def main() -> None:
     startup.own_the_process()
-    with errors.console():
+    with errors.console(), invoked(Invocation(shlex.join(["advdim", *sys.argv[1:]]))):
         status = _status(_with_ray_address(sys.argv[1:]))
         if status == errors.INTERRUPTED:
             errors.fail(f"Interrupted. {errors.KEPT}", status)

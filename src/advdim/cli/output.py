@@ -55,6 +55,7 @@ def quietly(name: str, *arguments: Any, **options: Any) -> Any:
 
 def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
     """`options` are a command's own parameters, passed on under the same names."""
+    from advdim.runs import changes
     from advdim.runs.verdict import sentence
 
     options = {key: value for key, value in options.items() if value is not None and key != "verbose"}
@@ -77,6 +78,8 @@ def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
                 f"Jobs that failed: {len(failures)}. The report lists them, and the same command retries "
                 "them."
             )
+        if name == "rerun":
+            print(*changes.sentences(run.summary["rerun"]), sep="\n")
         print(f"Report: {run.report}")
     if verdict:
         print(verdict, file=sys.stderr if as_json else sys.stdout)

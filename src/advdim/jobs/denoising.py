@@ -17,6 +17,13 @@ from advdim.training.examples import Examples
 FILE = "denoiser.safetensors"
 
 
+def denoiser_plan(settings: Denoiser, device: torch.device) -> DenoiserPlan:
+    depth, width, steps = (17, 64, 6000) if device.type == "cuda" else (8, 32, 400)
+    return DenoiserPlan(
+        settings.depth or depth, settings.width or width, settings.steps or steps, settings.noise
+    )
+
+
 def denoiser_job(
     work: Path,
     settings: Denoiser,
@@ -26,10 +33,7 @@ def denoiser_job(
     device: torch.device,
     seed: int,
 ) -> Job:
-    depth, width, steps = (17, 64, 6000) if device.type == "cuda" else (8, 32, 400)
-    plan = DenoiserPlan(
-        settings.depth or depth, settings.width or width, settings.steps or steps, settings.noise
-    )
+    plan = denoiser_plan(settings, device)
     given = load_denoiser(settings.weights) if settings.weights else None
     source = storage.digest_of(Path(settings.weights)) if settings.weights else (plan, seed, device.type)
 

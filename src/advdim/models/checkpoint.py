@@ -34,6 +34,15 @@ def write_tensors(path: Path, state: dict[str, Tensor], metadata: dict[str, str]
     )
 
 
+def weights_digest(model: torch.nn.Module) -> str:
+    """Of its parameters and buffers, whatever file or device they came from."""
+    digests = []
+    for tensor in filter(torch.is_tensor, model.state_dict().values()):
+        values = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().contiguous()
+        digests.append(storage.digest_of_bytes(values.flatten().view(torch.uint8).numpy().tobytes()))
+    return storage.key_of(digests)
+
+
 def save_checkpoint(
     path: Path,
     model: Classifier,

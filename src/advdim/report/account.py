@@ -167,7 +167,12 @@ def method(run: Run) -> Section:
             "Reach is the largest change that adversarial training made."
         )
         blocks.append(Table("training", caption, table, columns, folded=True))
-    facts = {key: value for key, value in settings.items() if value is not None} | summary["versions"]
+    resolved = {
+        key: value for key, value in summary.get("record", {}).get("settings", {}).items() if key in settings
+    }
+    facts = {key: value for key, value in (settings | resolved).items() if value is not None} | summary[
+        "versions"
+    ]
     facts |= {"ran on": summary["device"], "data fingerprint": summary["data"]["fingerprint"]}
     records = [{"setting": key, "value": str(value)} for key, value in facts.items()]
     return Section(

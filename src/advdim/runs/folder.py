@@ -19,7 +19,7 @@ from advdim import storage
 from advdim.errors import InputError
 from advdim.progress import say
 from advdim.runs.checkpoints import NETWORKS, keep_networks
-from advdim.runs.run import MARKER, REPORT, SUMMARY, WORK, Run, check_format
+from advdim.runs.run import MARKER, REPORT, SETTINGS, SUMMARY, WORK, Run, check_format
 
 IGNORED = (".ds_store", "thumbs.db", "desktop.ini")
 INCOMPLETE = "incomplete"  # holds a run with failed jobs, where the folder has an earlier run to protect
@@ -167,6 +167,7 @@ def _move_in(draft: Path, folder: Path) -> None:
     others = [name for name in names if name.parts[0] != MARKER and name not in heads]
     listings = [listing.relative_to(draft) for listing in (draft / MARKER).glob("*.json")]
     outdated = set[str]()
+    _keep_own_settings(folder, draft)
     for listing in listings:
         old, new = _listed(folder / listing), _listed(draft / listing)
         storage.write_text(folder / listing, json.dumps(sorted(old | new)))  # until the old ones are gone
@@ -182,6 +183,15 @@ def _move_in(draft: Path, folder: Path) -> None:
     _remove(folder, outdated)
     for name in (*others, *listings, *heads):
         shutil.move(draft / name, folder / name)
+
+
+def _keep_own_settings(folder: Path, draft: Path) -> None:
+    """Before 0.3.0, a file of that name in a run folder could only be the user's."""
+    path = folder / SETTINGS
+    listed = any(SETTINGS in _listed(listing) for listing in (folder / MARKER).glob("*.json"))
+    if path.is_file() and (draft / SETTINGS).exists() and not listed:
+        kept = path.replace(path.with_suffix(f".{storage.digest_of(path)[:8]}{path.suffix}"))
+        say(f"Your {SETTINGS} is now {kept}, since the run writes its own.")
 
 
 def _clear(aside: Path, folder: Path) -> None:

@@ -3,8 +3,10 @@
 import json
 import math
 import platform
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ import pandas as pd
 
 from advdim import __version__, storage
 from advdim.errors import InputError, first_line
+from advdim.runs.redaction import redacted
 from advdim.runs.upgrade import upgraded
 
 if TYPE_CHECKING:
@@ -24,7 +27,10 @@ FORMAT_VERSION = 1
 REVISIONS = {"attack": 6, "train": 2}
 SURVIVAL_QUALITY = 75  # of the JPEG behind the column survives_jpeg: the default of Pillow and libjpeg
 MARKER, WORK = ".advdim", "work"
-SUMMARY, REPORT = "summary.json", "report.html"
+SUMMARY, REPORT, SETTINGS = "summary.json", "report.html", "settings.toml"
+LIBRARIES = ("torch", "torchvision", "timm", "numpy", "scipy", "pandas", "pillow")
+# Recorded only where they have been imported.
+EXTRAS = ("transformers", "datasets", "onnxruntime", "onnx2pytorch", "keras", "jax", "ray")
 
 
 class NewerFormatError(InputError):
@@ -114,16 +120,21 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     storage.write_text(folder / SUMMARY, text + "\n")
 
 
+def _versions() -> dict[str, str]:
+    found = {"advdim": __version__}
+    for name in (*LIBRARIES, *(extra for extra in EXTRAS if extra in sys.modules)):
+        with suppress(PackageNotFoundError):  # a user's own module may be called `datasets`
+            found[name] = version(name)
+    return found | {"python": platform.python_version(), "attack": str(REVISIONS["attack"])}
+
+
 def write_run(folder: Path, kind: str, summary: dict[str, Any], tables: dict[str, pd.DataFrame]) -> Run:
-    packages = ("torch", "torchvision", "timm", "numpy", "pillow")
-    versions = {"advdim": __version__} | {name: version(name) for name in packages}
-    versions |= {"python": platform.python_version(), "attack": str(REVISIONS["attack"])}
     summary, tables = upgraded(summary, {name: rows for name, rows in tables.items() if len(rows)})
     for name, rows in tables.items():
         write_rows(folder / f"{name}.parquet", rows)
     replace_outputs(folder, "rows", [folder / f"{name}.parquet" for name in tables])
-    head = {"format_version": FORMAT_VERSION, "kind": kind, "versions": versions, "tables": list(tables)}
-    run = Run(folder, plain(head | summary), tables)
+    head = {"format_version": FORMAT_VERSION, "kind": kind, "versions": _versions(), "tables": list(tables)}
+    run = Run(folder, redacted(plain(head | summary)), tables)
     write_summary(folder, run.summary)
     return run
 
@@ -163,4 +174,4 @@ def open_run(folder: str | Path) -> Run:
         tables = {name: pd.read_parquet(folder / f"{name}.parquet") for name in summary["tables"]}
     except (OSError, ValueError) as error:
         raise InputError(f"The rows in {folder} cannot be read: {first_line(error)}") from error
-    return Run(folder, *upgraded(summary, tables))
+    return Run(folder, *upgraded(redacted(summary), tables))

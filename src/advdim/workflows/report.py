@@ -3,11 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from advdim import storage
 from advdim.errors import InputError
 from advdim.report.build import rewrite_report
 from advdim.report.comparison import compare_runs
 from advdim.runs.folder import claimed
-from advdim.runs.run import Run, open_run, write_run
+from advdim.runs.run import SETTINGS, Run, open_run, replace_outputs, write_run
 from advdim.workflows.place import run_folder
 
 
@@ -28,4 +29,7 @@ def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
             claim.commit()
             return replace(run, folder=claim.folder)
     with claimed(folder, summary["kind"]) as claim:
+        if len(runs) == 1 and "record" in summary and (runs[0].folder / SETTINGS).exists():
+            storage.write_bytes(claim.draft / SETTINGS, (runs[0].folder / SETTINGS).read_bytes())
+            replace_outputs(claim.draft, "record", [claim.draft / SETTINGS])
         return claim.publish(rewrite_report(write_run(claim.draft, summary["kind"], summary, tables)))

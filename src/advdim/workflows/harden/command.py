@@ -27,6 +27,7 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
     with loading_libraries():
         from advdim.training.trainable import check_trainable
         from advdim.workflows.harden.work import harden_into
+        from advdim.workflows.record import record_of_models
         from advdim.workflows.target.preparing import prepared
 
     everything = settings.model_copy(update={"split": "all", "limit": None})
@@ -35,7 +36,10 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
         if not target.outputs:
             raise InputError("Hardening needs the class of each photo: a folder for each, or a label file.")
         inputs = [*photo_paths(target.collection), *(Path(name).expanduser() for name in sources if name)]
+        record = record_of_models(
+            [target], settings, model=model, images=images, labels=labels, transform=transform
+        )
         with claimed(folder, "harden", inputs) as claim:
             if not target.source:
                 forget_results(claim.work)
-            return claim.publish(write_report(harden_into(claim, settings, target)))
+            return claim.publish(write_report(record.added_to(harden_into(claim, settings, target))))

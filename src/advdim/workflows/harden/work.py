@@ -15,7 +15,7 @@ from advdim.jobs import attacking, results
 from advdim.jobs.execution import execute
 from advdim.jobs.job import PROGRESS, Job, job_folder
 from advdim.jobs.workbench import Workbench
-from advdim.models.checkpoint import write_tensors
+from advdim.models.checkpoint import weights_digest, write_tensors
 from advdim.models.contract import Classifier, resolution_of
 from advdim.models.recipes import CropRecipe
 from advdim.runs.carried import to_carry
@@ -36,7 +36,8 @@ TESTED = 500  # photos, unless a limit is given: an interval of at most 4.5 poin
 
 def harden_into(claim: Claim, settings: HardenSettings, target: Target) -> Run:
     split = split_photos(target, claim.scratch / "pixels")
-    tested = split.part("test", settings.limit or TESTED, settings.seed)
+    limit = settings.limit or TESTED
+    tested = split.part("test", limit, settings.seed)
     before = target.subject(target.resolutions[0])
     training = training_job(claim.work, settings, target, split, before.key)
 
@@ -57,8 +58,9 @@ def harden_into(claim: Claim, settings: HardenSettings, target: Target) -> Run:
     file = results.publish(training.folder / name, claim.draft / NETWORKS / name)
     replace_outputs(claim.draft, NETWORKS, [file])
     failures = execute([job for jobs in attacks for job in jobs])
+    chosen = {key: training.notes[key] for key in ("epochs", "learning_rate")} | {"limit": limit}
     summary = {
-        "settings": settings.model_dump(),
+        "settings": settings.model_dump() | chosen,
         "device": devices.describe(target.device),
         "data": replace(target, photos=split.photos, split=None).describe(split.skipped),
         "split": Counter(photo.split for photo in split.photos),
@@ -87,7 +89,7 @@ def training_job(work: Path, settings: HardenSettings, target: Target, split: Sp
             notes = train_robustly(copy, train, validation, plan, folder / PROGRESS)
         write_tensors(folder / STATE, copy.module.state_dict())
         export(copy.module, folder / name, overwrite=True, split=to_carry(split.photos))
-        return notes | {"file": name, "validated": len(validation)}
+        return notes | {"file": name, "validated": len(validation), "weights": weights_digest(copy.module)}
 
     photos = [[(p.digest, target.outputs[p.label or ""]) for p in part] for part in parts]
     key = storage.key_of(model_key, photos, target.class_names, repr(plan))

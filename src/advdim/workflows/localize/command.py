@@ -18,10 +18,13 @@ def run_localize(images: Any, **options: Any) -> Run:
     folder = run_folder("localize", settings.out, settings.images)
 
     with loading_libraries():
+        from advdim import devices
         from advdim.workflows.localize import work as localizing
+        from advdim.workflows.record import record_of
 
     with from_memory(images, settings) as given:
         collection, resolutions = localizing.checked(settings, given)
+        record = record_of(settings, devices.resolve(settings.device), images=images)
         with claimed(folder, "localize", photo_paths(collection)) as claim:
             run = localizing.localize_into(claim.draft, claim.work, settings, collection, resolutions)
-            return claim.publish(write_report(run))
+            return claim.publish(write_report(record.added_to(run)))

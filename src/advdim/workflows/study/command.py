@@ -11,8 +11,9 @@ from advdim.runs.run import WORK, Run
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.place import photo_paths, run_folder
-from advdim.workflows.study.settings import study_settings, with_names
+from advdim.workflows.study.settings import Objects, study_settings, with_names
 
+PATTERNS = "synthetic-patterns-"  # begins the name of the folder of the demo's images
 DEMO_PER_CLASS = 240  # leaves 48 test images, and the interval of an MSE90 needs 36 that are right
 # On such smooth images, the default effort's audit may spend minutes on the last 5% of the distances.
 DEMO: dict[str, Any] = {"resolutions": [64, 128, 256], "epochs": 3, "effort": "quick", "synthetic": True}
@@ -30,11 +31,14 @@ def run_study(source: Any, **options: Any) -> Run:
     with loading_libraries():
         from advdim.data.ladder import build_ladder
         from advdim.jobs.cluster import pool_for
+        from advdim.workflows.record import record_of
         from advdim.workflows.study import work as study
         from advdim.workflows.study.plan import Plan
 
     with from_memory(source, settings) as given:
         settings, device, collection, resolutions, code = study.checked(settings, given, objects)
+        own = {key: _an_object(getattr(settings, key), objects) for key in ("backbones", "regimes")}
+        record = record_of(settings, device, images=source, **own)
         with (
             claimed(folder, "study", photo_paths(collection)) as claim,
             pool_for(settings, device, claim.work, []) as pool,
@@ -43,7 +47,11 @@ def run_study(source: Any, **options: Any) -> Run:
                 collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
             )
             plan = Plan(settings, ladder, claim.work, device, code)
-            return claim.publish(write_report(study.study_into(claim.draft, plan, pool)))
+            return claim.publish(write_report(record.added_to(study.study_into(claim.draft, plan, pool))))
+
+
+def _an_object(names: list[str], objects: Objects) -> Any:
+    return next((objects[name] for name in names if name in objects), None)
 
 
 def plan_study(source: Any, **options: Any) -> pd.DataFrame:
@@ -66,10 +74,20 @@ def plan_study(source: Any, **options: Any) -> pd.DataFrame:
 
 def run_demo(out: str | None = None, **options: Any) -> Run:
     """A study of synthetic patterns that the package renders itself."""
+    folder = run_folder("study", out or "runs/demo")
+    return run_study(_demo_images(), **{"out": folder} | DEMO | options)
+
+
+def restore_demo_images(images: Any) -> Any:
+    """A demo's images lie in the cache, which may have been emptied since, or be another machine's."""
+    gone = isinstance(images, str) and Path(images).name.startswith(PATTERNS) and not Path(images).exists()
+    return _demo_images() if gone else images
+
+
+def _demo_images() -> Path:
     from advdim import storage
     from advdim.data import synthetic
 
-    folder = run_folder("study", out or "runs/demo")
-    images = storage.cache_folder() / f"synthetic-patterns-{storage.digest_of(Path(synthetic.__file__))[:8]}"
+    images = storage.cache_folder() / f"{PATTERNS}{storage.digest_of(Path(synthetic.__file__))[:8]}"
     synthetic.render_set(images, per_class=DEMO_PER_CLASS, seed=0)
-    return run_study(images, **{"out": folder} | DEMO | options)
+    return images

@@ -1,6 +1,5 @@
 """The user's own backbones and defenses in a study: their names, and keys that change when they do."""
 
-import ast
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from advdim import devices, storage
 from advdim.errors import InputError
 from advdim.models.backbones import BACKBONES
 from advdim.models.own_code import CPU, Code, names_code, own_backbone, own_defense, sketch
+from advdim.runs.sources import with_imports
 from advdim.settings.common import REGIMES
 from advdim.workflows.study.settings import OBJECT, Objects, StudySettings
 
@@ -62,7 +62,7 @@ def _sources(code: Code) -> list[str]:
     function = code.function
     if code.given is None:
         file = Path(code.name.rpartition(":")[0]).expanduser()
-        return sorted(map(storage.digest_of, _with_imports(file.resolve())))
+        return sorted(map(storage.digest_of, with_imports(file.resolve())))
     with suppress(OSError, TypeError):  # typed at a prompt
         return [
             inspect.getsource(
@@ -70,22 +70,3 @@ def _sources(code: Code) -> list[str]:
             )
         ]
     return []
-
-
-def _with_imports(file: Path) -> set[Path]:
-    """`file` and all that it imports, directly or not, from its own folder."""
-    found, waiting = set[Path](), [file]
-    while waiting:
-        if (path := waiting.pop()) in found or not path.is_file():
-            continue
-        found.add(path)
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                continue
-            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for alias in node.names:
-                place = path.parents[level - 1] if level else file.parent
-                for part in filter(None, f"{package}.{alias.name}".split(".")):
-                    waiting += [place / f"{part}.py", place / "__init__.py", place / part / "__init__.py"]
-                    place /= part
-    return found

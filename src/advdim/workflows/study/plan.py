@@ -16,13 +16,13 @@ from advdim.jobs import attacking, denoising
 from advdim.jobs.job import PROGRESS, Job, job_folder
 from advdim.jobs.workbench import Subject, Workbench, seed_title
 from advdim.models import backbones
-from advdim.models.checkpoint import load_checkpoint, save_checkpoint
+from advdim.models.checkpoint import load_checkpoint, save_checkpoint, weights_digest
 from advdim.models.defenses import behind, defend
 from advdim.models.own_code import Code, own_backbone, own_defense
 from advdim.runs.carried import to_carry
 from advdim.training.adversarial import PAPER_REACH, Recipe
 from advdim.training.examples import Examples
-from advdim.training.finetune import default_epochs, finetune
+from advdim.training.finetune import RATE, default_epochs, finetune
 from advdim.workflows.study.own_code import backbone_key, defense_key
 from advdim.workflows.study.settings import StudySettings
 
@@ -119,6 +119,32 @@ class Plan:
             else replace(job, name=job.name + seed_title(self.later_seed))
         )
 
+    def epochs(self, regime: str) -> int:
+        further = self.settings.further_epochs if regime != "standard" else None
+        asked = further.get(regime) if isinstance(further, dict) else further
+        like = "jpeg" if regime in self.code else regime
+        return asked or self.settings.epochs or default_epochs(like, len(self.ladder.photos("train")))
+
+    @property
+    def validation_limit(self) -> int:
+        limit = self.settings.limit or VALIDATION_IMAGES
+        return self.settings.validation_limit or min(limit, VALIDATION_IMAGES)
+
+    def resolved_settings(self) -> dict[str, Any]:
+        """With the values that training chose where none were given."""
+        settings = self.settings
+        further = {regime: self.epochs(regime) for regime in settings.regimes if regime != "standard"}
+        values: dict[str, Any] = settings.model_dump()
+        values |= {
+            "epochs": self.epochs("standard"),
+            "further_epochs": further or None,
+            "learning_rate": settings.learning_rate or RATE,
+            "validation_limit": self.validation_limit,
+        }
+        if settings.adversarial.recipe == "fast":
+            values["adversarial"]["reach"] = settings.adversarial.reach or PAPER_REACH
+        return values
+
     def training(
         self, backbone: str, resolution: int, regime: str, pixels: Pixels | None = None, source: object = None
     ) -> Job:
@@ -127,8 +153,7 @@ class Plan:
         pixels = pixels or self.rung(resolution)
         count = len(self.ladder.photos("train"))
         own, model_name, regime_name = self._own(backbone, regime), self.label(backbone), self.label(regime)
-        further = settings.further_epochs if regime != "standard" else None
-        epochs = further or settings.epochs or default_epochs("jpeg" if "defense" in own else regime, count)
+        epochs = self.epochs(regime)
         needs: tuple[Job, ...] = (
             () if regime == "standard" else (self.training(backbone, resolution, "standard"),)
         )
@@ -157,6 +182,7 @@ class Plan:
                 model = defend(
                     model, regime, quality=settings.jpeg_quality, denoiser=needs[-1].folder / denoising.FILE
                 )
+            initial = weights_digest(model)
             notes = finetune(
                 model,
                 self.examples(pixels, "train"),
@@ -168,6 +194,7 @@ class Plan:
                 seed=self.seed,
                 progress_file=folder / PROGRESS,
             )
+            notes |= {"initial_weights": initial, "weights": weights_digest(model)}
             split = to_carry(self.ladder.collection.photos)
             save_checkpoint(
                 folder / NETWORK, model, model_name, regime_name, own, split=split, fit=settings.fit
@@ -240,7 +267,7 @@ class Plan:
         recipe = attacking.recipe_of(settings)
         held_out = sample(
             self.ladder.photos("validation"),
-            settings.validation_limit or min(settings.limit or VALIDATION_IMAGES, VALIDATION_IMAGES),
+            self.validation_limit,
             settings.seed,
         )
         tuning = (

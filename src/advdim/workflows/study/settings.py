@@ -1,6 +1,5 @@
 """The settings of `advdim study`."""
 
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -27,7 +26,7 @@ from advdim.settings.common import (
     one_of,
     validated,
 )
-from advdim.storage import read_text
+from advdim.settings.files import RECORD, blaming, read_toml
 
 OBJECT = "python:"  # begins the name of a backbone or a defense that was passed as an object
 type Objects = dict[str, Callable[..., Any]]
@@ -58,7 +57,8 @@ class StudySettings(Attacking, Selecting, Scalable):
     ] = Field(["standard"])
     seeds: Count = 1  # times that each network is trained, with `seed` and the numbers after it
     epochs: Count | None = None
-    further_epochs: Count | None = None  # of the regimes that start from the standard network
+    # Of the regimes that start from the standard network: one number, or one for each regime.
+    further_epochs: Count | dict[str, Count] | None = None
     validation_limit: Count | None = None  # images attacked to choose the most robust network
     learning_rate: Positive | None = None
     targeted_networks: Annotated[str, one_of("choice of networks", "all", "most_robust")] = "all"
@@ -68,6 +68,13 @@ class StudySettings(Attacking, Selecting, Scalable):
     localize: bool = True
     explain: bool = False
     synthetic: bool = False  # the report then says so
+
+    @model_validator(mode="after")
+    def _epochs_name_regimes(self) -> Self:
+        for regime in self.further_epochs if isinstance(self.further_epochs, dict) else ():
+            if _regime(regime) != regime:
+                raise InputError(f"further_epochs: write {regime!r} as {_regime(regime)!r}.")
+        return self
 
 
 def with_names(options: dict[str, Any]) -> tuple[dict[str, Any], Objects]:
@@ -95,22 +102,24 @@ def study_settings(source: str | Path, options: dict[str, Any]) -> StudySettings
     path, options = Path(source), {key: value for key, value in options.items() if value is not None}
     if path.suffix.lower() != ".toml":
         return validated(StudySettings, {"images": str(source)} | options)
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.")
-    try:
-        saved = validated(
-            StudySettings, tomllib.loads("\n".join(read_text(path).replace("\xa0", " ").splitlines()))
-        ).model_dump(exclude_unset=True)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and paths use /."
-        ) from error
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    values, base = read_toml(path), path.parent
+    if isinstance(values.get(RECORD), dict):  # a run's own file
+        base = Path(str(values.pop(RECORD).get("directory", base)))
+    with blaming(path):
+        saved = validated(StudySettings, values).model_dump(exclude_unset=True)
+    if isinstance(further := saved.get("further_epochs"), dict):
+        saved["further_epochs"] = {_from(base, name): count for name, count in further.items()}
     for section, key in ((saved, "images"), (saved, "out"), (saved.get("denoiser", {}), "weights")):
         if key in section and not section[key].startswith("hf:"):
-            section[key] = str(path.parent / Path(section[key]).expanduser())
+            section[key] = str(base / Path(section[key]).expanduser())
     for key in saved.keys() & {"backbones", "regimes"}:
-        saved[key] = [str(path.parent / Path(n).expanduser()) if ".py:" in n else n for n in saved[key]]
-    merged = {k: saved.get(k, {}) | v if isinstance(v, dict) else v for k, v in options.items()}
+        saved[key] = [_from(base, name) for name in saved[key]]
+    merged = {
+        k: saved[k] | v if isinstance(v, dict) and isinstance(saved.get(k), dict) else v
+        for k, v in options.items()
+    }
     return validated(StudySettings, saved | merged)
+
+
+def _from(base: Path, name: str) -> str:
+    return str(base / Path(name).expanduser()) if ".py:" in name else name

@@ -133,7 +133,7 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     samples = results.publish_examples(folder, [n.subject for n in finished], attacks, results.stacked(parts))
 
     summary: dict[str, Any] = {
-        "settings": settings.model_dump(),
+        "settings": plan.resolved_settings(),
         "device": devices.describe(plan.device),
         "data": describe(settings.images, plan.ladder),
         "targets": plan.targets,
