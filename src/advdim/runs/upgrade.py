@@ -18,6 +18,7 @@ Tables = dict[str, pd.DataFrame]
 
 def upgraded(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], Tables]:
     """With `challenged` for each network, and `loose` for each row of an attack."""
+    summary = _with_its_release(summary)
     if "pairs" in tables:  # a comparison keeps no findings that could tell
         flags = {flag: False for flag in ("loose_first", "loose_second") if flag not in tables["pairs"]}
         return summary, tables | {"pairs": tables["pairs"].assign(**flags)}
@@ -31,6 +32,14 @@ def upgraded(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], T
         conditions = [c | {"loose": c.get("loose", False)} for c in gate.get("conditions", [])]
         summary["gate"] = gate | {"conditions": conditions} if conditions else gate
     return summary, tables | flagged
+
+
+def _with_its_release(summary: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.2.0 called itself 0.1.0. Unlike that one, it recorded the revision of its attack."""
+    versions = summary.get("versions", {})
+    if versions.get("advdim") == "0.1.0" and "attack" in versions:
+        return summary | {"versions": versions | {"advdim": "0.2.0"}}
+    return summary
 
 
 def _challenged(settings: dict[str, Any], rows: pd.DataFrame) -> list[float]:
