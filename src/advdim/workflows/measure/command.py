@@ -56,6 +56,7 @@ def measure(
         from advdim.jobs.attacking import TUNING_IMAGES
         from advdim.jobs.cluster import pool_for
         from advdim.workflows.measure.work import measure_into
+        from advdim.workflows.record import record_of_measure
         from advdim.workflows.target.preparing import Candidate, prepared_together
 
     candidates, spare = [Candidate(*parts) for parts in checked], TUNING_IMAGES * (settings.step == "tune")
@@ -64,5 +65,8 @@ def measure(
         claimed(folder, "measure", photo_paths(targets[0].collection)) as claim,
         pool_for(settings, targets[0].device, claim.work, [targets[0].photos[0].path]) as pool,
     ):
+        record = record_of_measure(
+            candidates, targets, images=images, labels=labels, oracle=function, method=method
+        )
         run = measure_into(claim.draft, claim.work, targets, function, method, pool, baseline)
-        return claim.publish(write_report(run))
+        return claim.publish(write_report(record.added_to(run)))
