@@ -20,14 +20,16 @@ def run_subspace(model: Any, images: Any, labels: Any = None, **options: Any) ->
     folder = run_folder("subspace", settings.out, settings.model, settings.weights or "", settings.images)
 
     with loading_libraries():
+        from advdim.workflows.record import record_of_models
         from advdim.workflows.subspace import work as subspace
         from advdim.workflows.target.preparing import prepared
         from advdim.workflows.target.reuse import source_key
 
     with prepared(settings, model, images, labels, transform, spare=subspace.FITTING_IMAGES) as target:
         rungs = subspace.rungs_of(settings, target)
+        record = record_of_models([target], model=model, images=images, labels=labels, transform=transform)
         with claimed(folder, "subspace", photo_paths(target.collection)) as claim:
             if not target.source or (settings.surrogate and not source_key(settings.surrogate)):
                 forget_results(claim.work)
             run = subspace.subspace_into(claim.draft, claim.work, settings, target, rungs)
-            return claim.publish(write_report(run))
+            return claim.publish(write_report(record.added_to(run)))

@@ -1,10 +1,11 @@
 """The subspaces that a subspace run tests."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,23 @@ class Experiment:
     law: str = "no"  # whether its alignment obeys the Beta law: exactly, nearly or no
 
 
+def sizes_of(settings: SubspaceSettings, dimension: int) -> list[int]:
+    return sorted(settings.k or [k for k in DEFAULT_K if k < dimension] or [1])
+
+
+def resolved(
+    settings: SubspaceSettings, used: Iterable[Experiment], dimensions: Iterable[int]
+) -> dict[str, Any]:
+    """With the families and sizes that were chosen. Sizes that differ by resolution have no one value."""
+    first, *others = (sizes_of(settings, dimension) for dimension in dimensions)
+    names = list(dict.fromkeys(experiment.family for experiment in used if experiment.family != "full"))
+    shared = all(sizes == first for sizes in others)
+    return settings.model_dump() | {
+        "families": settings.families or names,
+        "k": settings.k or (first if shared else None),
+    }
+
+
 def experiments(
     settings: SubspaceSettings,
     shape: tuple[int, int, int],
@@ -43,7 +61,7 @@ def experiments(
     n = math.prod(shape)
     if settings.k and max(settings.k) > n:
         raise InputError(f"k = {max(settings.k)} is more than the {n} dimensions of a {side} px image.")
-    sizes = sorted(settings.k or [k for k in DEFAULT_K if k < n] or [1])
+    sizes = sizes_of(settings, n)
     own = [name for name in ("mask", "basis") if getattr(settings, name)]
     families = dict.fromkeys([*(settings.families or ([] if own else DEFAULT_FAMILIES)), *own])
     squares = sorted({min(side, max(1, round(math.sqrt(k / channels)))) for k in sizes})

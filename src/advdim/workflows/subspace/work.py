@@ -245,8 +245,9 @@ def subspace_into(
     replace_outputs(folder, "universal", saved)
 
     about = target.describe(skipped) | {"fitting_images": len(rungs[0].spare)}
+    used = [experiment for rung in rungs for experiment in rung.experiments]
     summary: dict[str, Any] = {
-        "settings": settings.model_dump(),
+        "settings": families.resolved(settings, used, [int(np.prod(rung.shape)) for rung in rungs]),
         "device": devices.describe(target.device),
         "data": about,
     }
