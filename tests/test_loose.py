@@ -27,7 +27,7 @@ CLEAN = re.compile(
 )
 AXES = {"risks": {"MSE", "L2 radius", "PSNR, dB"}, "bounds": {"MSE for 90% at λ"}, "pgd": {"PGD's MSE90"}}
 NO_ATTACK = re.compile(
-    r"(settings|classes|dataset|training|diagnostics|audits|viability|theory|universal|ladder)(_model\d)?"
+    r"(settings|record|classes|dataset|training|diagnostics|audits|viability|theory|universal|ladder)(_model\d)?"
 )
 
 

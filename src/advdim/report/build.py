@@ -13,7 +13,7 @@ from advdim import storage
 from advdim.errors import InputError, first_line, suggestion
 from advdim.plots import style
 from advdim.progress import bar, say
-from advdim.report import account, comparison, formats, hardening, localization, robustness, subspace
+from advdim.report import account, comparison, formats, hardening, localization, methods, robustness, subspace
 from advdim.report.blocks import Plot, Report, Table
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
 from advdim.runs.verdict import sentence
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 def report_of(run: Run) -> Report:
     report = REPORTS[run.summary["kind"]](run)
+    report = replace(report, sections=report.sections + methods.sections(run))
     shown = (rows for name, rows in run.tables.items() if name != "validation")
     if any(rows.filter(like="loose").any(axis=None) for rows in shown):
         return replace(report, details=[WHAT_LOOSE_MEANS, *report.details])
