@@ -185,7 +185,9 @@ def test_a_baseline_pairs_photos_by_content(good, photos, tmp_path):
 def test_a_baseline_that_cannot_judge_fails(photos, tmp_path):
     weak = measure(Colors(), photos, tmp_path / "weak", limit=24, method=one_big_step)
     run = measure(brittle, photos, tmp_path / "run", limit=24, method=one_big_step, baseline=weak.folder)
-    assert unmet(run) == ["baseline_robustness"] and "lacks the default attack" in run.summary["gate"]["reason"]
+    assert (
+        unmet(run) == ["baseline_robustness"] and "lacks the default attack" in run.summary["gate"]["reason"]
+    )
 
 
 def test_bad_gate_input_has_status_2(good, command, color_model, photos, tmp_path):
@@ -204,7 +206,9 @@ def test_bad_gate_input_has_status_2(good, command, color_model, photos, tmp_pat
 @pytest.mark.parametrize("mistake", [(), ("--limt", 5)])
 def test_a_run_into_its_own_baseline_is_refused_first(good, command, color_model, photos, tmp_path, mistake):
     before = contents(folder := shutil.copytree(good.folder, tmp_path / "old"))
-    status, _, error = command("measure", color_model, photos, "--out", folder, "--baseline", folder, *mistake)
+    status, _, error = command(
+        "measure", color_model, photos, "--out", folder, "--baseline", folder, *mistake
+    )
     assert status == 2 and contents(folder) == before and (mistake or "replace its baseline" in error)
 
 

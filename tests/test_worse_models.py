@@ -124,7 +124,8 @@ def test_runs_are_compared_in_the_norm_that_was_named(measure, release):
     assert {"baseline_robust_accuracy", "baseline_robustness"} <= set(unmet(run))
     assert value(run, "baseline_robustness") == pytest.approx(3**-0.5, rel=0.01)  # at 2 px
     names = [
-        json.loads(path.read_text())["notes"].get("challenged") for path in run.folder.glob("work/*/done.json")
+        json.loads(path.read_text())["notes"].get("challenged")
+        for path in run.folder.glob("work/*/done.json")
     ]
     assert "mse_default" not in run.samples and names == [[8 / 255]] * 2  # no attack ran in L2
 
@@ -145,7 +146,9 @@ def test_a_resolution_that_only_the_baseline_has_fails(measure, release):
 def test_thin_evidence_passes_no_loss_unless_it_is_accepted(measure, number, lost):
     baseline = measure(corner, number).folder
     run = measure(wrong_on(lost, number), number, baseline=baseline)
-    assert "baseline_accuracy" in unmet(run) and value(run, "baseline_accuracy") == pytest.approx(-lost / number)
+    assert "baseline_accuracy" in unmet(run) and value(run, "baseline_accuracy") == pytest.approx(
+        -lost / number
+    )
     (condition,) = (c for c in run.summary["gate"]["conditions"] if c["name"] == "baseline_accuracy")
     assert int(re.search(r"about (\d+) photos would settle it", condition["reason"])[1]) > number
     assert measure(wrong_on(lost, number), number, baseline=baseline, max_drop=lost / number).ok
