@@ -29,7 +29,7 @@ IMPORTS = 3  # of PyTorch, of which the fastest is the unit
 COMMANDS = {
     "measure": "{model} {photos} --resolutions {px} --out {out}",
     "study": "{photos} --backbones net.py:untrained --resolutions {half},{px} --out {out}",
-    "harden": "{model} {photos} --eps 0.5 --resolution {px} --out {out}",
+    "harden": "{model} {photos} --eps 0.5 --norm l2 --resolution {px} --out {out}",
     "export": "{model} --resolution {px} --images {photos} --out {out}.pt2",
     "subspace": "{model} {photos} --resolutions {px} --families dct,random --k 48 --draws 1 --out {out}",
     "localize": "{photos} --resolutions {half},{px} --out {out}",

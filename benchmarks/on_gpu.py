@@ -36,11 +36,13 @@ CHECKS = {
     ],
     "measure at a budget": [
         f"-m advdim measure {MOBILENET} {PHOTOS} --limit 32 --eps 0.25/255 --norm linf --certify --sigma 0.05"
-        " --draws 500 --out {scratch}/budget"
+        " --draws 500 --out {scratch}/budget",
+        "-m advdim rerun {scratch}/budget --out {scratch}/rerun",
     ],
     "study, harden and export": [
         f"-m advdim study {TRASH} --epochs 4 --limit 16 --effort quick --out {{scratch}}/study",
-        f"-m advdim harden {NETWORK} {TRASH} --eps 0.5 --epochs 2 --limit 16 --out {{scratch}}/harden",
+        f"-m advdim harden {NETWORK} {TRASH} --eps 0.5 --norm l2 --epochs 2 --limit 16"
+        " --out {scratch}/harden",
         f"-m advdim export {NETWORK} --out {{scratch}}/network.pt2",
     ],
     "study of defenses": [

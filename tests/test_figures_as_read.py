@@ -35,6 +35,14 @@ def test_a_budget_names_its_norm_and_is_above_zero(name, budget, words):
         getattr(advdim, name)(Colors(), *tinted(6), **budget)
 
 
+def test_so_does_a_budget_that_is_read_from_a_result():
+    result = advdim.attack(Colors(), *tinted(6))
+    assert result.robust_accuracy(0.03, "l2") == 1
+    for named, words in ((None, "needs its norm"), ("linf", "distances are in l2")):
+        with pytest.raises(advdim.InputError, match=words):
+            result.robust_accuracy(0.03, named)
+
+
 def slips(per_batch):
     """Right in 70% of calls. In the others it names the next class."""
 

@@ -82,7 +82,8 @@ def attack(
         figures = Figures()
     images, labels = model_inputs(model, images, labels, box=box)
     scope = Scope(effort, figures)
-    return run_attack(model, images, labels, constraints, scope, device, batch_size, seed, target, method)
+    found = run_attack(model, images, labels, constraints, scope, device, batch_size, seed, target, method)
+    return replace(found, norm_named=norm is not None)
 
 
 def check_callable(model: Any) -> None:

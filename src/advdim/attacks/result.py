@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE, Audit, audit_sentence
+from advdim.attacks.inputs import checked_norm
 from advdim.bounds.budget import call_distances, robust_share
 from advdim.bounds.quantile import Estimate, quantile
 from advdim.data.copies import copies_note
@@ -43,6 +44,7 @@ class AttackResult:
     audit: Audit | None = None  # of the method auto
     loose: bool = False  # the model may be far less robust than these distances say
     reach: Tensor | None = None  # (N, calls) for a random model; see `calls.reaches`
+    norm_named: bool = True  # by the caller, and not left to the default
 
     @property
     def success(self) -> Tensor:
@@ -71,11 +73,13 @@ class AttackResult:
     def _quantile(self, values: Tensor, rate: float) -> Estimate:
         return replace(quantile(values[self.attacked & self.counted].cpu().numpy(), rate), loose=self.loose)
 
-    def robust_accuracy(self, budget: float) -> float:
-        """The share of all images that are not fooled within `budget`, in this result's norm.
+    def robust_accuracy(self, budget: float, norm: str | None = None) -> float:
+        """The share of all images that are not fooled within `budget`. Name its norm here or in `attack`.
 
         It has been challenged at the budgets of `attack`'s `eps`. A random model's is what one call gets.
         """
+        if budget and (norm or not self.norm_named) and checked_norm(norm, budget) != self.norm:
+            raise InputError(f"These distances are in {self.norm}. Attack again with norm={norm!r}.")
         return robust_share(self.counted_calls(), budget).value
 
     def to_frame(self) -> "pd.DataFrame":

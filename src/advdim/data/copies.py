@@ -6,12 +6,15 @@ label never flatters it.
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import batched
 
 import torch
 from torch import Tensor
 
 from advdim import storage
 from advdim.data.collection import Photo
+
+READ_AT_ONCE = 64  # images: few waits for a GPU, and little memory on the host
 
 
 def firsts(identities: Iterable[Hashable]) -> list[bool]:
@@ -29,13 +32,15 @@ def distinct(photos: Sequence[Photo], *, in_each_split: bool = False) -> list[Ph
 def counted(images: Tensor, *labels: Tensor | None) -> Tensor:
     """(N,) bool, on the device of `images`: False for one that repeats an earlier one, and its `labels`."""
 
-    def digest(pixels: Tensor) -> str:
-        return storage.digest_of_bytes(pixels.detach().cpu().float().numpy().tobytes())
+    def digests(pixels: Tensor) -> list[str]:
+        return [storage.digest_of_bytes(one.tobytes()) for one in pixels.detach().cpu().float().numpy()]
 
     # One line of pixels tells most images apart, which saves reading the rest.
-    lines = [digest(line) for line in images[:, 0, images.shape[2] // 2].cpu()]
-    seen = Counter(lines)
-    contents = [digest(images[row]) if seen[line] > 1 else line for row, line in enumerate(lines)]
+    contents = digests(images[:, 0, images.shape[2] // 2])
+    seen = Counter(contents)
+    for rows in batched((row for row, line in enumerate(contents) if seen[line] > 1), READ_AT_ONCE):
+        for row, digest in zip(rows, digests(images[list(rows)]), strict=True):
+            contents[row] = digest
     classes = [map(str, values.tolist()) for values in labels if values is not None]
     return torch.tensor(firsts(zip(contents, *classes, strict=True)), dtype=torch.bool, device=images.device)
 

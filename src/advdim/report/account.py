@@ -167,12 +167,9 @@ def method(run: Run) -> Section:
             "Reach is the largest change that adversarial training made."
         )
         blocks.append(Table("training", caption, table, columns, folded=True))
-    resolved = {
-        key: value for key, value in summary.get("record", {}).get("settings", {}).items() if key in settings
-    }
-    facts = {key: value for key, value in (settings | resolved).items() if value is not None} | summary[
-        "versions"
-    ]
+    recorded = summary.get("record", {}).get("settings", {})
+    resolved = {key: recorded.get(key, value) for key, value in settings.items()}
+    facts = {key: value for key, value in resolved.items() if value is not None} | summary["versions"]
     facts |= {"ran on": summary["device"], "data fingerprint": summary["data"]["fingerprint"]}
     records = [{"setting": key, "value": str(value)} for key, value in facts.items()]
     return Section(
