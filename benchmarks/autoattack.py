@@ -43,16 +43,16 @@ BUDGETS = {
     "ResNet-18, adversarial": [("linf", 1.5 / 255), ("l2", 0.85)],
 }
 PEERS = {"default": budget_peers.autoattack, "quick": budget_peers.mm3}
-VOTES = 101  # draws of a random network, of which most must be fooled
+CALLS = 101  # of a random network, on each example
 
 
 def resisting(work: Workload, examples: Tensor, norm: str, eps: float, draws: int) -> Tensor:
-    """By one rule for both: an example counts if it is in the box, fits the budget and fools the model."""
+    """The share of calls that are right. By one rule for both, an example must fit the box and the budget."""
     fits = (examples - work.images).flatten(1).norm(ORDERS[norm], dim=1) <= eps * 1.0001 + 1e-7
     legal = fits & (examples.clamp(0, 1) == examples).flatten(1).all(1)
     with torch.no_grad(), devices.true_float32():
         right = torch.stack([work.model(examples).argmax(1) == work.labels for _ in range(draws)])
-    return (right.float().mean(0) > 0.5) | ~legal
+    return right.float().mean(0).where(legal, 1.0)
 
 
 def compare(work: Workload, norm: str, eps: float, effort: str) -> dict[str, Any]:
@@ -62,14 +62,15 @@ def compare(work: Workload, norm: str, eps: float, effort: str) -> dict[str, Any
     )
     random = "random" in score.findings
     peer = budget_peers.pgd_on_draws if random else PEERS[effort]
-    batch, draws = work.batch, VOTES if random else 1
+    batch, draws = work.batch, CALLS if random else 1
     examples, theirs = timed(lambda: peer(work.model, images, labels, norm, eps, work.classes, batch))
-    left, peer_left = (resisting(work, found, norm, eps, draws) for found in (score.adversarial, examples))
+    own, other = (resisting(work, found, norm, eps, draws) for found in (score.adversarial, examples))
+    left, peer_left = own > 0.5, other > 0.5
     return {
         "Peer": peer.__name__,
         "Images": len(images),
-        "Left by advdim": f"{int(left.sum())}{LOOSE * score.loose}",
-        "By the peer": int(peer_left.sum()),
+        "Left by advdim": f"{own.sum():.3g}{LOOSE * score.loose}",
+        "By the peer": f"{other.sum():.3g}",
         "Fooled by advdim alone": int((peer_left & ~left).sum()),
         "By the peer alone": int((left & ~peer_left).sum()),
         "Passes": round(float(score.steps.float().mean())),

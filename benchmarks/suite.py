@@ -43,5 +43,6 @@ def cifar(name: str, data: Path) -> tuple[nn.Module, Tensor, Tensor]:
 def correct(model: nn.Module, images: Tensor, labels: Tensor, count: int) -> Workload:
     device = devices.resolve(None)
     model, images, labels = model.to(device), images.to(device), labels.to(device)
+    torch.manual_seed(0)  # for a random network
     right = (model(images).argmax(1) == labels).nonzero()[:count, 0]
     return Workload(model, images[right], labels[right], labels[right], 10, False)

@@ -104,7 +104,7 @@ def test_the_smoothed_model_lies_between_its_two_curves(command, few_photos, tmp
     for row in run.summary["certified"]:
         assert row["certified"] <= (exact > row["eps"]).mean() <= row["attacked"]
     attacked, certified, _ceiling = run.plot("certified").axes[0].lines
-    assert (certified.get_ydata() <= attacked.get_ydata()).all() and certified.get_ydata()[0] == 1
+    assert not (certified.get_ydata() > attacked.get_ydata()).any() and certified.get_ydata()[0] == 1
     assert len(run.plot().axes[0].lines) == 1  # the plain model's figure has no certified line
 
 

@@ -93,7 +93,7 @@ def test_a_budget_is_challenged_alike_by_every_entry_point(asked, no_samples, tm
     images, least = trapdoors(40, [hidden])
     truth, options = float((least > eps).double().mean()), {"eps": eps, "norm": "l2"} if asked else {}
     assert advdim.robust_accuracy(Trapdoors(), images, eps=eps, norm="l2").value == truth
-    assert advdim.attack(Trapdoors(), images, **options).robust_accuracy(eps) == truth
+    assert advdim.attack(Trapdoors(), images, **options).robust_accuracy(eps, "l2") == truth
     run = advdim.measure(Trapdoors(), images, out=tmp_path / "run", allow_chance=True, **options)
     assert (run.samples["distance"] > eps).mean() == truth and eps in run.summary["networks"][0]["challenged"]
 

@@ -78,7 +78,10 @@ def test_an_attack_lowers_the_chance_of_one_call_before_it_turns_the_majority(fu
     if function is advdim.robust_accuracy:
         calls = model(found[0.25].adversarial.repeat(50, 1, 1, 1)).argmax(1)
         assert calls.float().mean() == pytest.approx(values[1], abs=0.1)
-        assert (found[0.25].adversarial - images).flatten(1).norm(dim=1).max() < 0.2501
+        for eps in budgets[1:3]:  # each point has gone the whole budget toward the boundary, and no further
+            change = (found[eps].adversarial - images).flatten(1)
+            assert change.norm(dim=1).max() < eps * 1.0001
+            assert (change @ -normal.flatten() / normal.norm()).min() > 0.95 * eps
 
 
 def test_the_rows_and_the_page_of_a_random_model_give_one_call(tmp_path):

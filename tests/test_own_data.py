@@ -81,7 +81,8 @@ class Counted(Dataset):
 
     def __getitem__(self, index):
         self.drawn.append(index)
-        return torch.eye(3)[2 - index % 3, :, None, None].expand(3, 4, 4) * 0.5, index % 3
+        brightness = 0.5 + index / 1e6  # so that none is a copy
+        return torch.eye(3)[2 - index % 3, :, None, None].expand(3, 4, 4) * brightness, index % 3
 
 
 def test_a_limit_draws_only_the_sample_and_a_shuffle_changes_no_name(tmp_path):

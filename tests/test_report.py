@@ -81,7 +81,7 @@ def test_an_old_study_draws_every_regime_and_claims_nothing_unmeasured(tmp_path)
 
 def test_results_in_a_notebook(run, photos):
     data = advdim.load_images(photos, 8)
-    result = advdim.attack(Colors(BIAS), data.images, data.labels)
+    result = advdim.attack(Colors(BIAS), data.images, data.labels, norm="l2")
     budgets, shares = result.plot().axes[0].lines[0].get_data()
     assert list(shares) == [result.robust_accuracy(budget) for budget in budgets] and shares[0] > shares[-1]
     assert result.to_frame()["distance"].tolist() == result.distance.tolist()

@@ -19,9 +19,10 @@ THREATS = {"l2": {"norm": "l2", "eps": 0.05}, "linf": {"norm": "linf", "eps": 8 
 
 
 def tiles(number):
-    """Plain squares, each brighter in the channel of its class by 0.1 to 0.3."""
+    """Plain squares, each brighter in the channel of its class than in the next by 0.1 to 0.3."""
     labels = torch.arange(number) % 3
     colors = 0.4 + torch.linspace(0.1, 0.3, number)[:, None] * torch.eye(3)[labels]
+    colors -= 0.1 * torch.eye(3)[(labels + 2) % 3]
     return colors[..., None, None].expand(-1, -1, SIDE, SIDE).contiguous(), labels
 
 
@@ -46,7 +47,7 @@ def wrong_on(faintest, number):
     edge = 0.1 + 0.2 * (faintest - 0.5) / (number - 1)
 
     def model(images):
-        tint = images.amax(1).mean((1, 2)) - images.amin(1).mean((1, 2))
+        tint = images.amax(1).mean((1, 2)) - images.median(1).values.mean((1, 2))
         return corner(images).roll(1, 1).where((tint < edge)[:, None], corner(images))
 
     return model
@@ -151,7 +152,8 @@ def test_thin_evidence_passes_no_loss_unless_it_is_accepted(measure, number, los
     )
     (condition,) = (c for c in run.summary["gate"]["conditions"] if c["name"] == "baseline_accuracy")
     assert int(re.search(r"about (\d+) photos would settle it", condition["reason"])[1]) > number
-    assert measure(wrong_on(lost, number), number, baseline=baseline, max_drop=lost / number).ok
+    accepted = {"max_drop": lost / number, "allow_black_box": True}  # the model has a jump
+    assert measure(wrong_on(lost, number), number, baseline=baseline, **accepted).ok
 
 
 @pytest.mark.parametrize("options", [{}, {"effort": "quick"}, {"norm": "l1", "effort": "quick"}], ids=str)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.api import check_callable
-from advdim.attacks.calls import along
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE
 from advdim.attacks.inputs import Budget, as_float, checked_budgets, checked_norm, model_inputs
@@ -37,6 +36,7 @@ class RobustAccuracy(Share):
 
     eps: float
     labelled: bool
+    _place: int = field(compare=False)  # of `eps` among the budgets of its call
     _images: Tensor = field(compare=False)
     _found: AttackResult = field(compare=False)  # searches stopped early, so its distances are not the least
 
@@ -58,13 +58,11 @@ class RobustAccuracy(Share):
     def adversarial(self) -> Tensor:
         """Like the images, in float32. The clean image where it is robust, or misclassified to begin with.
 
-        For a random model every change found is brought to the size of the budget, where most calls fail.
+        For a random model it is the point within the budget at which the fewest calls were right.
         """
         found = self._found
-        if found.reach is not None:
-            multiples = (self.eps / found.distance).nan_to_num(posinf=0)
-            x = as_float(self._images, multiples.device)
-            return along(x, found.adversarial, multiples, Constraints(self.norm))
+        if found.deepest is not None:
+            return found.deepest[:, self._place]
         if not len(too_large := (self.robust & found.success).nonzero()[:, 0]):
             return found.adversarial
         return found.adversarial.index_copy(0, too_large, as_float(self._images[too_large], too_large.device))
@@ -187,11 +185,11 @@ def robust_accuracy(  # type: ignore[misc]
     scope = Scope(choose("effort", effort, EFFORTS), Figures(least=False, budgets=budgets))
     images, labels = model_inputs(model, images, labels)
     found = run_attack(model, images, labels, Constraints(norm), scope, device, batch_size, seed)
-    scores = RobustAccuracies()
-    for budget in budgets:
+    scores, labelled = RobustAccuracies(), labels is not None
+    for place, budget in enumerate(budgets):
         share = robust_share(found.counted_calls(), budget)
         scores[budget] = RobustAccuracy(
-            share.value, share.low, share.high, budget, labels is not None, images, found, loose=found.loose
+            share.value, share.low, share.high, budget, labelled, place, images, found, loose=found.loose
         )
     listed = len(budgets) > 1 or isinstance(eps, list | tuple)
     return scores if listed else scores[budgets[0]]

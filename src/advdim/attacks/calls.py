@@ -1,9 +1,10 @@
-"""How far single calls of a random model stay right, on the way from an image to its example.
+"""At what size of change the single calls of a random model go wrong.
 
-An example only says where most calls go wrong. Whoever deploys the model gets one call, so accuracy is made
-of these. docs/robust-accuracy.md gives the argument.
+An example only says where most calls do. Whoever deploys the model gets one call, so accuracy is made of
+these. docs/robust-accuracy.md gives the argument.
 """
 
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from advdim import storage
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.goal import Problem
-from advdim.attacks.rowwise import per_image, scaled, size
+from advdim.attacks.rowwise import per_image, size
 from advdim.bounds.budget import WRONG
 
 CALLS = 16  # at each stop. Their noise averages out over the images
@@ -22,15 +23,16 @@ GROUPS = 32  # of images, each called apart: some models draw once for a batch, 
 SEED_DIGITS = 7  # of an image's hexadecimal digest; they fit any generator's seed
 
 
-def along(x: Tensor, examples: Tensor, multiples: Tensor, constraints: Constraints) -> Tensor:
-    """The images on the way to their `examples`, no further from `x` than these `multiples` of them."""
-    delta = examples - x
-    if constraints.norm == "l0":  # a shorter change has fewer values, and not smaller ones
-        ranks = delta.abs().flatten(1).argsort(descending=True).argsort().view_as(delta)
-        delta = delta.where(ranks + 1 <= per_image(multiples * size(delta, "l0"), delta), 0.0)
-        multiples = multiples.clamp_min(1)
-    points = x + scaled(delta, multiples)
-    return points.clamp(0, 1) if constraints.box else points
+def at_budgets(attacker: Attacker, problem: Problem, points: Tensor, budgets: Tensor, seed: int) -> Tensor:
+    """(N, CALLS), rising: the least of the `budgets` at whose worst point each call is wrong.
+
+    `points` are (N, budgets, C, H, W). It is 0 for a call that is wrong on the clean image, and inf for one
+    that is always right. No call is taken to hold any budget on an image that is mostly wrong already.
+    """
+    margins = _margins(attacker, problem, lambda rows: [problem.x[rows], *points[rows].unbind(1)], seed)
+    wrong = margins <= 0
+    wrong[problem.fooled(problem.logits), :, 1:] = True
+    return torch.cat([budgets.new_zeros(1), budgets]).where(wrong, torch.inf).amin(2)
 
 
 def reaches(
@@ -41,30 +43,47 @@ def reaches(
     It is `WRONG` for a call that is wrong on the clean image. Without an example, which `examples` shows by
     holding the clean image, all that is known is that most calls hold. Half are then taken to reach nowhere.
     """
-    groups = torch.arange(len(examples), device=examples.device).chunk(GROUPS)
-    margins = torch.cat(
-        [_margins(attacker, problem.take(rows), examples[rows], constraints, seed) for rows in groups]
-    )
+
+    def stops(rows: Tensor) -> Iterable[Tensor]:
+        return (_along(problem.x[rows], examples[rows], stop, constraints) for stop in STOPS)
+
+    margins = _margins(attacker, problem, stops, seed)
     most_calls = (torch.arange(CALLS, device=examples.device) >= CALLS / 2).float()
     has_example = size(examples - problem.x, "linf") > 0
     reach = _first_crossing(margins).where(has_example[:, None], most_calls)
     return reach.where(margins[:, :, 0] > 0, WRONG)
 
 
+def _along(x: Tensor, examples: Tensor, multiple: float, constraints: Constraints) -> Tensor:
+    """The images on the way to their `examples`, no further from `x` than this `multiple` of them."""
+    delta = examples - x
+    if constraints.norm == "l0":  # a shorter change has fewer values, and not smaller ones
+        ranks = delta.abs().flatten(1).argsort(descending=True).argsort().view_as(delta)
+        delta = delta.where(ranks + 1 <= per_image(multiple * size(delta, "l0"), delta), 0.0)
+        multiple = max(multiple, 1)
+    points = x + multiple * delta
+    return points.clamp(0, 1) if constraints.box else points
+
+
 def _margins(
-    attacker: Attacker, problem: Problem, examples: Tensor, constraints: Constraints, seed: int
+    attacker: Attacker, problem: Problem, stops: Callable[[Tensor], Iterable[Tensor]], seed: int
 ) -> Tensor:
     """(N, CALLS, stops), sorted at each stop, and positive where a call is right.
 
     Every stop gets the same draws, so that luck is not taken for a loss. Other images get others.
     """
-    digest = storage.digest_of_bytes(problem.x[0].cpu().numpy().tobytes())
-    call, stops = partial(attacker.engine.map, attacker.reference), []
-    for stop in STOPS:
-        points = along(problem.x, examples, torch.full_like(problem.sign, stop), constraints)
-        with attacker.holding(seed ^ int(digest[:SEED_DIGITS], 16)):
-            stops.append(torch.stack([_signed_margin(problem, call(points)) for _ in range(CALLS)], 1))
-    return torch.stack(stops, 2).sort(1).values
+    call = partial(attacker.engine.map, attacker.reference)
+
+    def of_group(rows: Tensor) -> Tensor:
+        part, found = problem.take(rows), []
+        digest = storage.digest_of_bytes(part.x[0].cpu().numpy().tobytes())
+        for points in stops(rows):
+            with attacker.holding(seed ^ int(digest[:SEED_DIGITS], 16)):
+                found.append(torch.stack([_signed_margin(part, call(points)) for _ in range(CALLS)], 1))
+        return torch.stack(found, 2)
+
+    groups = torch.arange(len(problem.x), device=problem.x.device).chunk(GROUPS)
+    return torch.cat(list(map(of_group, groups))).sort(1).values
 
 
 def _signed_margin(problem: Problem, logits: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE, Audit, audit_sentence
 from advdim.attacks.inputs import checked_norm
-from advdim.bounds.budget import call_distances, robust_share
+from advdim.bounds.budget import robust_share
 from advdim.bounds.quantile import Estimate, quantile
 from advdim.data.copies import copies_note
 from advdim.data.saving import save_exactly
@@ -43,7 +43,8 @@ class AttackResult:
     findings: dict[str, int]  # images concerned, for each diagnostic that fired
     audit: Audit | None = None  # of the method auto
     loose: bool = False  # the model may be far less robust than these distances say
-    reach: Tensor | None = None  # (N, calls) for a random model; see `calls.reaches`
+    calls: Tensor | None = None  # (N, calls) for a random model: the distance at which each goes wrong
+    deepest: Tensor | None = None  # (N, budgets, C, H, W), where such a model was attacked at budgets alone
     norm_named: bool = True  # by the caller, and not left to the default
 
     @property
@@ -56,8 +57,7 @@ class AttackResult:
 
     def per_call(self) -> np.ndarray:
         """(N, calls): the distance at which each call is fooled. Only a random model has several."""
-        distance = self.distance.cpu().double().numpy()
-        return distance[:, None] if self.reach is None else call_distances(distance, self.reach.cpu().numpy())
+        return (self.distance[:, None] if self.calls is None else self.calls).cpu().double().numpy()
 
     def counted_calls(self) -> np.ndarray:
         """`per_call` without the copies, as every accuracy takes it."""

@@ -9,15 +9,16 @@ from torch import Tensor
 from advdim import devices
 from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.calls import reaches
+from advdim.attacks.calls import at_budgets, reaches
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.results import Results
 from advdim.attacks.inputs import as_float, check_logits, checked_classes, checked_multi_hot, is_multi_hot
 from advdim.attacks.result import AttackResult
 from advdim.attacks.rowwise import TOP_LEVEL
 from advdim.attacks.runner import Columns, Runner
-from advdim.attacks.strategy.figures import Quantile
+from advdim.attacks.strategy.figures import Figures, Quantile
 from advdim.attacks.strategy.stages import Scope
+from advdim.bounds.budget import call_distances
 from advdim.bounds.quantile import RATES
 from advdim.data import copies
 from advdim.errors import InputError
@@ -84,14 +85,12 @@ def run_attack(
             "steps": results.steps.long(),
         }
         if attacker.diagnosis.random:
-            columns["reach"] = reaches(attacker, results.problem, results.examples, constraints, seed)
+            columns |= _single_calls(attacker, results, scope.figures, seed)
         return results, columns
 
     counted = copies.counted(images, labels, target)
     quantiles = tuple(Quantile.over(rate, attacked & counted) for rate in RATES if scope.figures.least)
-    # Some calls of a random model go wrong before most do, so it needs the examples beyond the budgets too.
-    least = scope.figures.least or attacker.diagnosis.random
-    scope = replace(scope, figures=replace(scope.figures, least=least, quantiles=quantiles))
+    scope = replace(scope, figures=replace(scope.figures, quantiles=quantiles))
     runner = Runner(attacker, attack, count, scope, home)
     with torch.no_grad():
         runner.run()
@@ -106,6 +105,17 @@ def run_attack(
         audit=runner.audit,
         loose=runner.loose,
     )
+
+
+def _single_calls(attacker: Attacker, results: Results, figures: Figures, seed: int) -> Columns:
+    problem, x = results.problem, results.problem.x
+    if figures.least:
+        reach = reaches(attacker, problem, results.examples, results.constraints, seed)
+        return {"calls": torch.from_numpy(call_distances(results.distance.cpu(), reach.cpu())).to(x)}
+    budgets, points = x.new_tensor(figures.budgets), results.deepest
+    if points is None:  # every image is wrong already
+        points = torch.stack([x] * len(budgets), 1)
+    return {"calls": at_budgets(attacker, problem, points, budgets, seed), "deepest": points}
 
 
 def _of_no_images(images: Tensor, constraints: Constraints) -> AttackResult:

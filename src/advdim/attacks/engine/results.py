@@ -44,6 +44,8 @@ class Results:
         self.findings: dict[str, int] = {}  # images concerned, by finding
         self.audit: Audit | None = None  # of the method auto
         self.loose = False  # a figure was still falling, or nothing shows that it is not
+        self.wanted = torch.inf  # no example that is claimed to be larger gets verified
+        self.deepest: Tensor | None = None  # a random model's worst point at each budget
         self.spot_check: Counter[str] = Counter()  # the images and the queries of random search
 
     def blank(self, rows: Tensor | None = None, **constraints: Any) -> "Results":
@@ -101,7 +103,7 @@ class Results:
         places = torch.arange(len(rows), device=rows.device)
         if claimed is not None:
             least = self.distance.scatter_reduce(0, rows, claimed, "amin")
-            wins = (claimed == least[rows]) & (claimed < self.distance[rows])
+            wins = (claimed == least[rows]) & (claimed < self.distance[rows].clamp(max=self.wanted))
             first = torch.full_like(self.rows, len(rows)).scatter_reduce(0, rows[wins], places[wins], "amin")
             places = first[first < len(rows)]
         rule, tried = LineSearch(self.verifier, **line_search), rows[places]

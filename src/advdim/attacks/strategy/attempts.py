@@ -26,6 +26,7 @@ ACROSS = 2.0  # radii: a first step from any point of the ball to any other, as 
 DEPTH = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.02}
 COMPARED, MOST_ERROR = 16, 0.015  # images; and the error in their margins, as a share of a typical one
 LUCK = 3.0  # deviations of a random model's averaged margin, beyond which a success is no lucky draw
+LUCKY_GAIN = 2.0  # and by which one miss may seem nearer than another
 LENGTHENINGS, NUDGE = 6, 0.003  # tries to turn a near miss into an example, and the least growth after each
 TOLERANCE = 0.003  # how far past the boundary that may end
 JUST_SHORTER = 0.995  # of the example held
@@ -42,12 +43,21 @@ class Attempt(NamedTuple):
     hope: float = math.inf  # an ascent gives up if its first steps leave more than this share of the margin
 
 
+DEEPENING = Attempt(0, 12, stride=0.75)  # it starts near its end, and noise would undo longer steps
+
+
 class Attempts:
     def __init__(self, standing: Standing) -> None:
         self.standing, self.results = standing, standing.results
         self.constraints = replace(self.results.constraints, stairs=None)  # the model rounds for itself
         diagnosis = self.results.ready.diagnosis
         self.deviation = diagnosis.deviation / diagnosis.draws**0.5
+
+    def luck(self) -> Tensor | float:
+        """The gain that each image may show by a random model's draws alone. A distance has been verified."""
+        if self.standing.figures.least or not self.deviation:
+            return 0.0
+        return over(LUCKY_GAIN * self.deviation, self.results.problem.clean_margin)
 
     def ascend(self, rows: Tensor, attempts: Sequence[Attempt], *, exact: bool = False) -> None:
         """Projected gradient ascent. `exact` rules half precision out at a budget, where digits decide."""
@@ -75,17 +85,42 @@ class Attempts:
             return
         radii, queue = standing.radius(), rows.repeat(len(attempts))
         origin = torch.cat([self.origin(attempt.origin, rows, radii[rows]) for attempt in attempts])
+        radius = radii[queue]
+        ball = Ball.of(self.constraints.norm, radius)
+        rule = kind(ball, standing.figures.least, DEPTH[network.precision], LUCK * self.deviation, passes)
+        column, found = self.launch(rule, network, rows, attempts, origin, radius)
+        forecast = standing.note(queue, column, radius, found)
+        if standing.figures.least:
+            self.offer_lengthened(queue, found, radius, forecast)
+        else:
+            self.offer_as_found(queue, found, radius, rule.depth * standing.clean[queue, column])
+
+    def deepen(self, rows: Tensor, origin: Tensor, radius: Tensor) -> Tensor:
+        """Where an ascent ends that no success stops."""
+        rule = Ascent(Ball.of(self.constraints.norm, radius), least=False, luck=math.inf)
+        return self.launch(rule, self.results.ready.copies.exact, rows, [DEEPENING], origin, radius)[1].best
+
+    def launch(
+        self,
+        rule: Bounded,
+        network: Network,
+        rows: Tensor,
+        attempts: Sequence[Attempt],
+        origin: Tensor,
+        radius: Tensor,
+    ) -> tuple[Tensor, Found]:
+        """`origin` and `radius` hold all `rows` for each attempt in turn. Returns each run's rival too."""
+        standing, queue = self.standing, rows.repeat(len(attempts))
         order = standing.forecasts[rows].argsort(dim=1, stable=True)
         column = order[:, [attempt.rank for attempt in attempts]].T.flatten()
-        settings = radii.new_tensor([(one.steps, one.blur, one.stride, one.hope) for one in attempts])
+        settings = radius.new_tensor([(one.steps, one.blur, one.stride, one.hope) for one in attempts])
         steps, blur, stride, hope = settings.repeat_interleave(len(rows), 0).T
-        radius, bias = radii[queue], self.bias(network, rows).repeat(len(attempts), 1)
-        ball = Ball.of(self.constraints.norm, radius)
+        bias = self.bias(network, rows).repeat(len(attempts), 1)
 
         def start(problem: Problem, at: Tensor) -> Inside:
             return Inside.of(
                 problem,
-                at=self.inside(ball, problem.x, origin[at], radius[at]),
+                at=self.inside(rule.ball, problem.x, origin[at], radius[at]),
                 radius=radius[at],
                 budgets=standing.budgets.expand(len(at), -1),
                 rival=standing.rivals[queue[at], column[at]],
@@ -97,14 +132,9 @@ class Attempts:
                 bias=bias[at],
             )
 
-        rule = kind(ball, standing.figures.least, DEPTH[network.precision], LUCK * self.deviation, passes)
-        found = self.results.run(rule, network, queue, start, self.constraints, passes)
-        self.results.steps.index_add_(0, queue, passes * found.steps)
-        forecast = standing.note(queue, column, radius, found)
-        if standing.figures.least:
-            self.offer_lengthened(queue, found, radius, forecast)
-        else:
-            self.offer_as_found(queue, found, radius, rule.depth * standing.clean[queue, column])
+        found = self.results.run(rule, network, queue, start, self.constraints, rule.passes)
+        self.results.steps.index_add_(0, queue, rule.passes * found.steps)
+        return column, found
 
     def offer_lengthened(self, rows: Tensor, found: Found, radius: Tensor, forecast: Tensor) -> None:
         """A miss may be a shorter way to the boundary than the example held, and far shorter than forecast.
@@ -120,8 +150,11 @@ class Attempts:
         self.results.offer(rows, ray, found.distance.minimum(length), self.constraints, **line_search)
 
     def offer_as_found(self, rows: Tensor, found: Found, radius: Tensor, error: Tensor) -> None:
-        """The model itself may be fooled where its copy, or its mean over a few draws, all but was."""
-        borderline = found.distance.isinf() & (found.margin < error + self.deviation)
+        """The model itself may be fooled where its copy all but was.
+
+        A close vote of a random model takes hundreds of draws, so it is taken once, at the deepest point.
+        """
+        borderline = found.distance.isinf() & (found.margin < error) & (not self.deviation)
         claimed = torch.where(borderline, radius, found.distance)
         self.results.offer(rows, found.best, claimed, self.constraints, passes=1)
 

@@ -149,7 +149,7 @@ class Challenge:
         radius = standing.radius()
         before = standing.nearness(radius)
         tactic.run(self.attempts, rows, self.length * turn.length)
-        gain = (standing.nearness(radius) - before)[rows].nan_to_num(0).clamp(0, 1)
+        gain = (standing.nearness(radius) - before - self.attempts.luck())[rows].nan_to_num(0).clamp(0, 1)
         self.gains.add(tactic.name, turn.level, gain)
         turn.waiting[rows], turn.due[rows], self.attacked[rows] = False, False, True
         if standing.figures.least:
@@ -215,7 +215,8 @@ class Challenge:
             beaten = self.gains.large(turn.tactic.name, turn.level) >= NOTICEABLE
             return beaten and bool((gap < self.reach(turn)).any())
         if not standing.figures.least:
-            return self.effort.persists and bool((gap <= NOTICEABLE).any())
+            hair_counts = self.effort.persists and not self.attempts.deviation  # luck is wider than a hair
+            return hair_counts and bool((gap <= NOTICEABLE).any())
         # On a rough model each run is a draw, so one that failed says little about the next.
         return standing.rough and bool((gap <= turn.tactic.near).any())
 

@@ -9,10 +9,13 @@ from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import Audit
 from advdim.attacks.strategy.attempts import Attempts
 from advdim.attacks.strategy.challenge import Challenge
+from advdim.attacks.strategy.deepest import deepest_points
 from advdim.attacks.strategy.efforts import EFFORTS
 from advdim.attacks.strategy.figures import Figures
 from advdim.attacks.strategy.search import on_the_grid, search
 from advdim.attacks.strategy.standing import Standing
+
+WORTH_A_VOTE = 1.05  # of a budget. A random model's example beyond it would take hundreds of draws to verify
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class Scope:
 def auto(results: Results, rows: Tensor, scope: Scope) -> None:
     effort = EFFORTS[scope.effort]
     attempts = Attempts(Standing(results, scope.figures.to(rows.device), exact=scope.exact))
+    one_call = results.ready.diagnosis.random and not scope.figures.least
+    if one_call:
+        results.wanted = WORTH_A_VOTE * max(scope.figures.budgets)
 
     # 1. Search every image, cheaply.
     search(attempts, rows, effort)
@@ -42,6 +48,10 @@ def auto(results: Results, rows: Tensor, scope: Scope) -> None:
 
     # 3. Say if the figures cannot be trusted.
     results.loose = not results.audit["settled"] or results.ready.diagnosis.blind
+
+    # 4. A random model's accuracy is one call's, so at each budget go on until the fewest calls are right.
+    if one_call:
+        results.deepest = deepest_points(attempts, rows)
 
 
 def to_8_bits(results: Results, rows: Tensor, scope: Scope, guide: Results) -> None:

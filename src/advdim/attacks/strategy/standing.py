@@ -87,7 +87,8 @@ class Standing:
         forecast = forecast.where((radius > 0) & (found.margin < clean), torch.inf)
 
         least = self.forecasts.amin(1).scatter_reduce(0, rows, forecast, "amin")
-        nearer = (missed & (forecast == least[rows]) & forecast.isfinite()).nonzero()[:, 0]
+        # A run that has won a larger budget holds that example, which is the best guide to its miss.
+        nearer = ((forecast == least[rows]) & forecast.isfinite()).nonzero()[:, 0]
         self.misses[rows[nearer]] = found.best[nearer]
         self.forecasts.view(-1).scatter_reduce_(0, rows * self.rivals.shape[1] + column, forecast, "amin")
         return forecast
