@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("unchallenged")
 STORED = Path(__file__).parent / "runs" / "releases"
 RELEASES = ["0.1.0", "0.2.0"]
 RUNS = sorted(path.parent.relative_to(STORED).as_posix() for path in STORED.glob("*/*/summary.json"))
-MODEL = "colors.py:build"
+MODEL, BACKBONE = "colors.py:build", "colors.py:backbone"
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,8 @@ def test_its_networks_predict_as_they_did(release):
     images, stored = advdim.load_images("photos", 8).images[::6], Path(release, "logits.json").read_text()
     for name, logits in json.loads(stored).items():
         path = Path(release, name)
-        model = advdim.load_model(MODEL, weights=path) if "harden" in name else advdim.load_model(path)
+        code = {"harden": MODEL, "own": BACKBONE}.get(path.parts[1])
+        model = advdim.load_model(code, weights=path) if code else advdim.load_model(path)
         torch.testing.assert_close(model(images), torch.tensor(logits), atol=1e-4, rtol=1e-4)
 
 

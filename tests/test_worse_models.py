@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from releases import blank_figures, unmet, value  # noqa: F401
 
@@ -110,7 +110,8 @@ WORSE = st.one_of(
 )
 
 
-@settings(max_examples=14)
+@settings(max_examples=10)
+@example(model=spread, threat="linf", number=1)  # worse in one norm alone
 @given(model=WORSE, threat=st.sampled_from(["l2", "linf"]), number=st.integers(0, 1))
 def test_a_worse_model_never_passes(measure, release, model, threat, number):
     baseline = release(threat, number).folder

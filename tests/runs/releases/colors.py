@@ -11,3 +11,7 @@ def build():
         net[2].bias.zero_()
     net.resolution = 8
     return net
+
+
+def backbone(classes):
+    return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, classes))

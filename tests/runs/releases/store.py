@@ -13,7 +13,7 @@ import torch
 
 import advdim
 
-MODEL, PHOTOS = "colors.py:build", "photos"
+MODEL, BACKBONE, PHOTOS = "colors.py:build", "colors.py:backbone", "photos"
 REBUILT = ("work", "figures", "tables")  # with the page, these are most of a folder's size
 
 
@@ -27,13 +27,20 @@ def run_everything(out):
     advdim.build_report(out / "measure", out / "measure", out=out / "comparison")
     if hasattr(advdim, "run_harden"):
         advdim.run_harden(MODEL, PHOTOS, out=out / "harden", eps="8/255", norm="linf", epochs=2)
+        study_of_own_code(out)
+
+
+def study_of_own_code(out):
+    """Its checkpoint has format 2."""
+    training = {"backbones": BACKBONE, "epochs": 40, "learning_rate": 0.01, "localize": False}
+    advdim.run_study(PHOTOS, out=out / "own", resolutions=8, effort="quick", **training)
 
 
 def store_logits(out):
     images, logits = advdim.load_images(PHOTOS, 8).images[::6], {}
     for path in out.glob("*/networks/*"):
-        hardened = path.parts[-3] == "harden"
-        model = advdim.load_model(MODEL, weights=path) if hardened else advdim.load_model(path)
+        code = {"harden": MODEL, "own": BACKBONE}.get(path.parts[-3])
+        model = advdim.load_model(code, weights=path) if code else advdim.load_model(path)
         with torch.no_grad():
             logits[path.relative_to(out).as_posix()] = model(images).tolist()
     (out / "logits.json").write_text(json.dumps(logits) + "\n")
