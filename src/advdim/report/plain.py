@@ -216,7 +216,17 @@ def _next(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
         "If an attacker can reach the model's input, train it against such changes. To keep a later release "
         "from getting weaker, hold it to a run of this one:"
     )
-    return Note("What next?", words, (harden, "advdim measure NEW_MODEL IMAGES --baseline RUN"))
+    return Note("What next?", words, (harden, f"advdim measure NEW_MODEL IMAGES {_alike(settings)}"))
+
+
+def _alike(settings: dict[str, Any]) -> str:
+    """The options that hold a later release to this run, in the same threat model."""
+    options = ["--baseline RUN"]
+    if budgets := settings.get("eps"):
+        options.append(f"--eps {','.join(map(show_budget, budgets))}")
+    if budgets or settings["norm"] != "l2":
+        options.append(f"--norm {settings['norm']}")
+    return " ".join(options)
 
 
 def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
