@@ -200,7 +200,7 @@ def _attack(run: Run, settings: dict[str, Any]) -> list[str]:
         budgets = listing(show_budget(eps, settings["norm"]) for eps in settings["eps"])
         told.append(f"Robust accuracy was evaluated at {budgets}.")
     if any(str(column).endswith("_default") for column in run.tables.get("samples", ())):
-        told.append(f"We also ran {ATTACKS['auto']} as a second attack.")
+        told.append("We also ran advdim's default attack, and took the smaller change of the two.")
     if "samples" in run.tables and run.samples.filter(like="loose").any(axis=None):
         told.append(
             "Figures marked as loose come from an attack that had not converged or had no usable "

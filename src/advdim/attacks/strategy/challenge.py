@@ -154,6 +154,8 @@ class Challenge:
         turn.waiting[rows], turn.due[rows], self.attacked[rows] = False, False, True
         if standing.figures.least:
             turn.due[rows[gain > LEAP]] = True
+            if self.effort.persists:  # so does an image that has just gained more than it lacks
+                turn.due[rows[gain > standing.gap()[rows]]] = True
             if tactic is not REFINE:
                 self.turns[REFINE].due[rows[gain > SLIP]] = True
         return gain

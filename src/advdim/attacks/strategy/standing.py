@@ -12,6 +12,7 @@ from advdim.attacks.strategy.figures import Figures
 from advdim.bounds.budget import within
 
 RIVALS = 9  # the classes with the highest clean scores, as in AutoAttack
+CONTESTED = 0.06  # about what a long ascent takes off the forecast of a short one
 DEEPEST = 0.95  # of an image's own distance: in a smaller ball, a small gain would not show
 DEEPEST_AT_STAKE = 0.88  # the same where the figure itself is the aim
 
@@ -45,6 +46,10 @@ class Standing:
     def gap(self) -> Tensor:
         """The share by which each image's distance must fall to move a figure; 1 if it can move none."""
         return (1 - over(self.figures.below(self.results.distance), self.estimate())).clamp(0, 1)
+
+    def contested(self) -> Tensor:
+        """Whether two of each image's rivals are forecast to be about as near as its boundary is thought."""
+        return (self.forecasts[:, 1:] < (1 + CONTESTED) * self.estimate()[:, None]).sum(1) > 1
 
     def at_stake(self) -> Tensor:
         """Whether each image's figure gets full effort: the user's budgets do, and on a rough model all."""

@@ -13,6 +13,7 @@ from advdim.attacks.strategy.attempts import Attempt, Attempts
 
 type Run = Callable[[Attempts, Tensor, float], None]  # on some rows, with a factor on its length
 GENTLE = 0.15  # the decay of a restart, which should keep most of where it began
+DECIDING = 0.022  # the gap of an image that is itself a quantile, with room for rounding
 QUERIES = 128  # at the first length, for a search with no gradient
 # For an image in one step of random search. In a long run few of them help, so many can be tried at once.
 PROPOSALS, MORE_PROPOSALS, LONG = 8, 16, 4
@@ -47,6 +48,16 @@ def ascents(*runs: Attempt, exact: bool = False) -> Run:
     return run
 
 
+def other_rivals(attempts: Attempts, rows: Tensor, length: float) -> None:
+    """A short look at three, and a longer one where two turn out about equally near."""
+    ascents(Attempt(1, 16, blur=0.5), Attempt(2, 16, blur=0.3), Attempt(3, 16, blur=0.3))(
+        attempts, rows, length
+    )
+    standing = attempts.standing
+    contested = standing.contested() & (standing.gap() <= DECIDING)
+    ascents(Attempt(1, 50), Attempt(2, 50))(attempts, rows[contested[rows]], length)
+
+
 def random_search(attempts: Attempts, rows: Tensor, length: float) -> None:
     """It starts from the best that gradients found, so any gain shows what they miss."""
     proposals = PROPOSALS if length < LONG else MORE_PROPOSALS
@@ -73,20 +84,15 @@ REFINE = Tactic(
 TACTICS = [
     REFINE,
     Tactic(
-        "sharp ascent", ascents(Attempt(0, 20, "nearest", stride=1), Attempt(0, 20)), near=0.022, sample=4
+        "sharp ascent", ascents(Attempt(0, 20, "nearest", stride=1), Attempt(0, 20)), near=DECIDING, sample=4
     ),
     Tactic(
         "smoothed ascent",
         ascents(Attempt(0, 25, blur=1), Attempt(0, 20, "other image", blur=0.3)),
-        near=0.022,
+        near=DECIDING,
         sample=4,
     ),
-    Tactic(
-        "other rivals",
-        ascents(Attempt(1, 16, blur=0.5), Attempt(2, 16, blur=0.3), Attempt(3, 16, blur=0.3)),
-        near=0.022,
-        sample=4,
-    ),
+    Tactic("other rivals", other_rivals, near=DECIDING, sample=4),
     Tactic(
         "restarts",
         searches(Start("noise", Effort(20, decay=GENTLE, blur=3)), Start("other class", Effort(16))),
