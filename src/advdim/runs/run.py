@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
 # work is not reused.
-REVISIONS = {"attack": 6, "train": 2}
+REVISIONS = {"attack": 7, "train": 2}
 SURVIVAL_QUALITY = 75  # of the JPEG behind the column survives_jpeg: the default of Pillow and libjpeg
 MARKER, WORK = ".advdim", "work"
 SUMMARY, REPORT, SETTINGS = "summary.json", "report.html", "settings.toml"
