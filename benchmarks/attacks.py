@@ -27,7 +27,7 @@ from advdim.bounds.quantile import quantile
 
 IMAGENET, TRASHNET, ROBUST = "imagenet-sample", "trashnet", "robust-resnet18"
 MOBILENET, RESNET18 = "timm:mobilenetv3_small_100.lamb_in1k", "timm:resnet18.a1_in1k"
-SEED = 23  # the search was tuned with others
+SEED = 31  # the search was tuned with others
 CPU_PEERS, GPU_VALUES = 100, 5 * 10**7  # a peer's images; on a GPU, their values
 PEER_STEPS = {"quick": 100, "default": 1000, "thorough": 1000}
 
@@ -75,7 +75,7 @@ def compared(results: dict[str, tuple[Tensor, float]], among: list[str]) -> list
             "reference": best,
             "failed": int(distance.isinf().sum()),
             "distance": ratio_to(reference, distance),
-            "worst": float((distance[: len(reference)] / least).nan_to_num(1).max()),
+            "worst": float((distance[: len(reference)] / least).nan_to_num(1, torch.inf).max()),
             "mse90": (quantile(distance[: len(reference)], 0.9).value / quantile(reference, 0.9).value) ** 2,
             "seconds": spent,
             "speedup": seconds / spent,

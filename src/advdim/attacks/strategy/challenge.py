@@ -76,7 +76,7 @@ class Challenge:
         for _ in range(self.effort.rounds):
             by_merit = sorted(self.turns.values(), key=lambda turn: turn.merit, reverse=True)
             goes_on = [self.exhaust(turn) for turn in by_merit]
-            falling = self.standing.figures.fell(history[-1], self.results.distance, self.effort.moves)
+            falling = self.standing.figures.fell(history[-1], self.results.distance, self.effort)
             history.append(self.results.distance.clone())
             if not (falling or any(goes_on) or any(turn.due.any() for turn in by_merit)):
                 break
@@ -126,7 +126,7 @@ class Challenge:
             self.standing.rough = True
         if matters:
             results.findings["spot_check" if turn.tactic.gradient_free else "audit"] = int(self.open.sum())
-        worked = matters or self.standing.figures.fell(before, results.distance, self.effort.moves)
+        worked = matters or self.standing.figures.fell(before, results.distance, self.effort)
         if goes_on := worked or (self.promising(turn) and not turn.longest):
             self.lengthen(turn)
         return goes_on

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+STRAGGLERS = 0.002  # of the images: in a large job, a few more fall in every round
+
 
 class Level(NamedTuple):
     """The defaults are those of the default effort."""
@@ -24,6 +26,7 @@ class Level(NamedTuple):
     length: float = 1.0  # and on the length of each tactic
     matters: float = 0.025  # the typical gain for which every image gets a tactic
     moves: float = 0.01  # the share by which a quantile must fall for another round
+    stragglers: float = STRAGGLERS  # that may fall at a budget which nobody named, and earn no round
     rounds: int = 10  # at most
     persists: bool = True  # on a rough model, every figure gets full effort
 
@@ -41,6 +44,7 @@ EFFORTS = {
         length=0.3,
         matters=0.15,
         moves=0.05,
+        stragglers=0.02,
         rounds=3,
         persists=False,
     ),

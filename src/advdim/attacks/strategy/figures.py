@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.bounded import largest_resisted
+from advdim.attacks.strategy.efforts import STRAGGLERS, Level
 from advdim.bounds.budget import within
 from advdim.bounds.quantile import rank
 
 JUST_BELOW = 0.98  # of a quantile: the budget at which it is challenged
 LEAST_REACH = 0.1  # the gap to a quantile up to which an image contends, though no tactic has gained as much
-STRAGGLERS = 0.002  # of the images: in a large job, a few more fall in every round
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,16 @@ class Figures:
             radius = torch.where(quantile.members & (distance > budget), radius.maximum(budget), radius)
         return radius
 
-    def fell(self, before: Tensor, after: Tensor, share: float) -> bool:
-        """Whether a robust accuracy fell between these distances, or a quantile by more than `share`."""
-        for budget in (*self.budgets, *self.customary):
+    def fell(self, before: Tensor, after: Tensor, effort: Level) -> bool:
+        """Whether a robust accuracy or a quantile has moved between these distances."""
+        stragglers = dict.fromkeys(self.customary, effort.stragglers) | dict.fromkeys(
+            self.budgets, STRAGGLERS
+        )
+        for budget, share in stragglers.items():
             newly_fooled = within(after, budget) & ~within(before, budget)
-            if newly_fooled.sum() > math.floor(STRAGGLERS * len(before)):
+            if newly_fooled.sum() > math.floor(share * len(before)):
                 return True
-        return any(q.value(after) < (1 - share) * q.value(before) for q in self.quantiles)
+        return any(q.value(after) < (1 - effort.moves) * q.value(before) for q in self.quantiles)
 
 
 def contenders(quantiles: Sequence[Quantile], distance: Tensor, most: int, gain: float) -> Iterator[Tensor]:
