@@ -18,7 +18,8 @@ from workloads import Workload
 from advdim import devices
 from advdim.attacks import attacker
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine import copies, folding, graphs, sizes
+from advdim.attacks.engine import graphs, sizes
+from advdim.attacks.speedups import copies, folding
 from advdim.attacks.strategy.figures import Figures, Quantile
 from advdim.attacks.strategy.stages import Scope
 from advdim.bounds.quantile import RATES

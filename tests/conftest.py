@@ -13,6 +13,7 @@ from advdim import cli
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+DAY = 86_400  # seconds
 TACTICS = "advdim.attacks.strategy.challenge.TACTICS"
 COLOR_MODEL = """
 import torch
@@ -36,6 +37,9 @@ def pytest_configure(config):
     # Without bytecode, each new process spends many seconds on compiling PyTorch.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    # The Hub's client overflows on a timeout of over 24 days, whenever a connection is slow to open.
+    if int(os.getenv("HF_HUB_ETAG_TIMEOUT", "0")) > DAY:
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(DAY)
     if config.getoption("numprocesses"):  # the workers fill the cores already
         os.environ["OMP_NUM_THREADS"] = "1"
 

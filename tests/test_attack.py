@@ -152,7 +152,7 @@ def test_a_pixel_just_outside_the_box_is_accepted():
     [
         ({"images": torch.linspace(-2, 2, 96).view(2, 3, 4, 4)}, "normalize inside the model"),
         ({"images": torch.full((2, 3, 4, 4), 200.0)}, "Divide them by 255"),
-        ({"images": torch.zeros(2, 8, 8, 3)}, r"\(N, C, H, W\).*channels last"),
+        ({"images": torch.zeros(8, 8, 3)}, r"\(N, C, H, W\).*image\[None\]"),
         ({"images": torch.zeros(3, 4, 4)}, r"image\[None\]"),
         ({"images": torch.full((2, 3, 4, 4), math.nan)}, "NaN"),
         ({"images": torch.zeros(2, 3, 5, 5)}, "fails on an image of shape 3x5x5"),

@@ -16,9 +16,9 @@ import advdim
 from advdim import devices, subspaces
 from advdim.attacks import runner
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine import copies
 from advdim.attacks.engine.graphs import Graphs, recordable
 from advdim.attacks.engine.stepping import Stepper
+from advdim.attacks.speedups import copies
 
 SHAPE, NORMS = (3, 12, 12), ("l2", "linf", "l1", "l0")
 RULES = [

@@ -11,8 +11,8 @@ from pretend_gpu import pretend_gpu, some_gpu
 
 import advdim
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine import copies
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
+from advdim.attacks.speedups import copies
 from advdim.report import build
 from advdim.smoothing.votes import Voting
 from advdim.workflows.study import command as study

@@ -18,11 +18,11 @@ import advdim
 from advdim.analysis import volumes
 from advdim.attacks import attacker
 from advdim.attacks.algorithms.search import Search
-from advdim.attacks.engine import copies, folding
 from advdim.attacks.engine.graphs import Graphs, recordable
 from advdim.attacks.engine.queue import Engine
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
 from advdim.attacks.runner import Chunks, Runner
+from advdim.attacks.speedups import copies, folding
 from advdim.attacks.strategy.challenge import Challenge
 from advdim.jobs import cluster
 from advdim.jobs.execution import execute

@@ -213,7 +213,7 @@ def test_a_hugging_face_data_set_in_parquet(tmp_path, picture):
     )
     for part in ("train", "test"):
         rows.to_parquet(tmp_path / "data" / f"{part}-00000-of-00001.parquet")
-    data = advdim.load_images(tmp_path, 16)
+    data = advdim.load_images(tmp_path, 16, split="all")
     assert [data.classes[label] for label in data.labels] == ["zebra", "ant"] * 2
     assert data.splits == ["train", "train", "test", "test"]
     assert data.images[0].equal(torch.from_numpy(picture).permute(2, 0, 1) / 255)

@@ -11,8 +11,9 @@ from truth import convnet
 import advdim
 from advdim import devices
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine import copies, stepping
+from advdim.attacks.engine import stepping
 from advdim.attacks.engine.sizes import batch_sizes, slots_for
+from advdim.attacks.speedups import copies
 
 SHAPE = (3, 12, 12)
 

@@ -116,7 +116,7 @@ def test_a_roboflow_export(tmp_path):
     for split in ("train", "valid"):
         fill(tmp_path / split, {"a.jpg": RED, "b.jpg": BLUE, "c.jpg": RED, "_classes.csv": table})
     with pytest.warns(UserWarning, match="no label"):
-        data = advdim.load_images(tmp_path, 4)
+        data = advdim.load_images(tmp_path, 4, split="all")
     assert data.classes == ["late", "early"] and data.labels.tolist() == [1, 0, 1, 0]
     assert data.splits == ["train", "train", "validation", "validation"] and len(set(data.files)) == 4
 

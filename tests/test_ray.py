@@ -54,7 +54,7 @@ def test_workers_ask_for_what_keeps_every_gpu_busy(monkeypatch):
 def test_the_address_may_be_left_out(typed, address, command, monkeypatch):
     given = {}
     monkeypatch.setattr(
-        cli.measure, "run_workflow", lambda name, options, _, images: given.update(options, images=images)
+        cli.measure, "run_workflow", lambda name, _, images, **options: given.update(options, images=images)
     )
     assert command("measure", *typed.split())[0] == 0
     assert (given["ray"], given["images"]) == (address, "p")

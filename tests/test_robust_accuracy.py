@@ -7,7 +7,7 @@ from scipy.stats import binomtest, norm
 from torch import nn
 
 import advdim
-from advdim.attacks.engine import copies
+from advdim.attacks.speedups import copies
 
 
 def held_out(count):

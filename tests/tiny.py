@@ -7,9 +7,9 @@ from torch import nn
 class Tiny(nn.Sequential):
     num_features = 8
 
-    def __init__(self, num_classes):
+    def __init__(self, num_classes, in_chans=3):
         super().__init__(
-            nn.Conv2d(3, 8, 3, 2),
+            nn.Conv2d(in_chans, 8, 3, 2),
             nn.BatchNorm2d(8),
             nn.ReLU(),
             nn.AdaptiveAvgPool2d(1),
@@ -27,5 +27,5 @@ class Tiny(nn.Sequential):
 
 
 @register_model
-def tiny_backbone(pretrained=False, num_classes=3, **_):
-    return Tiny(num_classes)
+def tiny_backbone(pretrained=False, num_classes=3, in_chans=3, **_):
+    return Tiny(num_classes, in_chans)

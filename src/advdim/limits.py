@@ -3,9 +3,11 @@
 from advdim.errors import InputError
 
 MAX_PIXELS = 160_000_000
+MAX_VALUES = 3 * MAX_PIXELS  # over all bands
 MAX_FILE_BYTES = 512 * 2**20
 MAX_RESOLUTION = 4096
 MAX_CLASSES = 100_000
+MAX_SEEDS = 100
 
 
 def check_resolution(resolution: int) -> int:

@@ -52,7 +52,10 @@ def read_text(path: Path) -> str:
     """Text in whichever encoding an editor or a spreadsheet saved it."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    matches = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    # Other text is valid UTF-8 only by a rare accident, except UTF-16, which is full of zeros.
+    valid = (one for one in matches if "utf_8" in one.could_be_from_charset and "\0" not in str(one))
+    match = next(valid, matches.best())
     if match is None:
         raise InputError(f"{path} is not a text file. Save it as UTF-8.")
     return str(match)

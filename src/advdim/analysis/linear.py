@@ -70,7 +70,7 @@ def fit_linear(train: Examples, validation: Examples, classes: int) -> Linear:
             rows = np.arange(start, min(start + size, len(train)))
             yield (
                 slice(start, start + len(rows)),
-                (torch.from_numpy(train.read(rows)).to(train.device) / 255).sub_(mean).flatten(1),
+                (train.batch(rows)[0] - mean).flatten(1),
             )
 
     gram = torch.zeros(len(train), len(train), dtype=torch.float64, device=train.device)

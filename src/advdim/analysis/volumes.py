@@ -118,11 +118,12 @@ def fit_box(stream: Stream, samples: int, dimension: int, device: torch.device) 
 def spectrum(batch: Tensor, generator: torch.Generator) -> Tensor:
     """Coordinates in a fixed orthonormal basis: the DCT of an image, or a plain vector as it is.
 
-    Discrete data have no volume, so 8-bit values are first spread over their bins.
+    Discrete data have no volume, so whole levels are first spread over their bins.
     """
     values = batch.cpu()
-    if values.dtype == torch.uint8:
-        values = (torch.rand(values.shape, generator=generator).sub_(0.5).add_(values)).div_(255)
+    if not values.is_floating_point():
+        white = torch.iinfo(values.dtype).max
+        values = torch.rand(values.shape, generator=generator).sub_(0.5).add_(values.float()).div_(white)
     if values.ndim > 2:
         axes = tuple(range(1, values.ndim))
         values = torch.from_numpy(

@@ -48,8 +48,8 @@ def attack(
 
     Args:
         model: Any module or function from pixels in [0,1] to class scores.
-        images: (N, C, H, W), float in [0,1] or uint8; or a list, a Dataset, a DataLoader or the result
-            of `load_images`. uint8 examples come back only with `quantize`.
+        images: (N, C, H, W) or (N, H, W, C), float in [0,1], uint8 or uint16; or a list, a Dataset, a
+            DataLoader or the result of `load_images`. uint8 examples come back only with `quantize`.
         labels: (N,) or one-hot. By default those that come with the images; without any, the model's own
             predictions are attacked. Multi-hot, (N, labels) of 0 and 1, asks to flip any one label.
         target: A class to reach, or one for each image.
@@ -59,7 +59,7 @@ def attack(
         method: "auto", "pgd", "simba", "square" or "hopskipjump"; their settings, such as `PGD(step=0.1)`;
             or a function `(model, images, labels[, targeted=True]) -> examples`.
         effort: "quick", "default" or "thorough", for method "auto".
-        quantize: Make every example a valid 8-bit image.
+        quantize: Make every example a valid 8-bit image, or a 16-bit one if the images are.
         subspace: One of `advdim.subspaces`, or an (n, k) matrix of orthonormal columns.
         box: False lets examples leave [0,1], as the theory of subspaces does.
         device: By default the model's own.

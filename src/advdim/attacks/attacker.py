@@ -14,15 +14,15 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.diagnosis import diagnose
 from advdim.attacks.diagnostics.randomness import averaged
 from advdim.attacks.diagnostics.repairs import Gradient
-from advdim.attacks.engine.copies import Copies, copies_of
 from advdim.attacks.engine.queue import Engine
-from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.sizes import batch_sizes, slots_for
 from advdim.attacks.engine.stepping import Network
-from advdim.attacks.engine.verification import AFFINE_MARGIN, DEEP_MARGIN, Verifier
 from advdim.attacks.goal import Goal, MultiLabelProblem, Problem, linearize
 from advdim.attacks.inputs import as_float
+from advdim.attacks.judging.results import Results
+from advdim.attacks.judging.verification import AFFINE_MARGIN, DEEP_MARGIN, Verifier
 from advdim.attacks.rowwise import size
+from advdim.attacks.speedups.copies import Copies, copies_of
 from advdim.attacks.strategy.spot_check import outdone
 from advdim.attacks.strategy.stages import Scope, auto, to_8_bits
 from advdim.errors import InputError

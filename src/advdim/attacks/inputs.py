@@ -9,13 +9,13 @@ from torch import Tensor
 from advdim.attacks.rowwise import NORMS
 from advdim.data.gathering import gathered, is_stream, refuse_shuffled
 from advdim.data.images import Images
-from advdim.data.pixels import as_gray, as_tensor, check_layout, check_values
+from advdim.data.pixels import as_gray, as_tensor, check_values, laid_out
 from advdim.data.preprocessing import Preprocessing
 from advdim.data.streams import indices_of
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Model, size_of
-from advdim.models.predicting import takes_gray
+from advdim.models.predicting import channels_for
 from advdim.settings.typed import as_budgets, check_budgets, check_default_norm
 
 type Budget = float | str
@@ -23,8 +23,7 @@ NAMED = 5  # images in a message
 
 
 def checked_images(images: Any, *, box: bool = True) -> Tensor:
-    images = as_tensor(images)
-    check_layout(images)
+    images = laid_out(as_tensor(images))
     check_values(images, box=box)
     return images
 
@@ -42,7 +41,7 @@ def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) ->
     with torch.inference_mode(False):
         images, own = gathered(source, preprocessing)
         images = checked_images(images, box=box)
-        if images.shape[1] == 3 and takes_gray(model, images.shape[2:]):
+        if images.shape[1] == 3 and channels_for(model, images.shape[2:]) == 1:
             images = as_gray(images)
     if labels is None and isinstance(source, Images) and described and described.classes:
         own = source.labels_for(described.classes)

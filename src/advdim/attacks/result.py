@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from advdim.attacks.findings import FINDINGS, LOOSE_SENTENCE, Audit, audit_sentence
 from advdim.attacks.inputs import checked_norm
-from advdim.bounds.budget import robust_share
+from advdim.bounds.budget import LEVELS, robust_share
 from advdim.bounds.quantile import Estimate, quantile
 from advdim.data.copies import copies_note
-from advdim.data.saving import save_exactly
+from advdim.data.pixels import as_levels
+from advdim.data.saving import lossless_suffixes, save_exactly
 from advdim.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class AttackResult:
     loose: bool = False  # the model may be far less robust than these distances say
     calls: Tensor | None = None  # (N, calls) for a random model: the distance at which each goes wrong
     deepest: Tensor | None = None  # (N, budgets, C, H, W), where such a model was attacked at budgets alone
+    levels: int = LEVELS  # of the grid that quantized examples lie on
     norm_named: bool = True  # by the caller, and not left to the default
 
     @property
@@ -96,19 +97,20 @@ class AttackResult:
 
         return accuracy_figure([Curve(self.counted_calls())], self.norm, up="Images not fooled", ax=ax)
 
-    def save(self, folder: str | Path, *, suffix: str = ".png") -> list[Path]:
-        """Write each successful example losslessly, named by its index."""
+    def save(self, folder: str | Path, *, suffix: str | None = None) -> list[Path]:
+        """Write each successful example, named by its index: as PNG, or as TIFF where that would lose."""
         if not self.quantized:
             raise InputError(
                 "Rounding to 8 bits undoes these examples. Attack with quantize=True to save them."
             )
         rows = self.success.nonzero()[:, 0].tolist()
+        suffix = suffix or lossless_suffixes(self.adversarial.shape[1], self.levels)[0]
         paths = [Path(folder) / f"{row:06d}{suffix}" for row in rows]
         if taken := next((path for path in paths if path.exists()), None):
             raise InputError(f"{taken} exists. Choose an empty folder.")
         for row, path in zip(rows, paths, strict=True):
             image = self.adversarial[row]
-            save_exactly(path, (image * 255).round().to(torch.uint8) if image.is_floating_point() else image)
+            save_exactly(path, as_levels(image.cpu().numpy(), self.levels))
         return paths
 
     def __repr__(self) -> str:

@@ -64,9 +64,9 @@ def unit(a: Tensor) -> Tensor:
     return scaled(a, over(1, size(a)))
 
 
-def on_grid_(a: Tensor) -> Tensor:
-    """Rounds to 8-bit levels, in place. The divisor is a tensor, or a GPU would multiply by its inverse."""
-    return a.mul_(TOP_LEVEL).round_().div_(a.new_full((), TOP_LEVEL))
+def on_grid_(a: Tensor, levels: int) -> Tensor:
+    """Rounds to whole levels, in place. The divisor is a tensor, or a GPU would multiply by its inverse."""
+    return a.mul_(levels).round_().div_(a.new_full((), levels))
 
 
 def pick(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from advdim import devices
 from advdim.attacks.attacker import Attacker
-from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.sizes import chunk_size
 from advdim.attacks.findings import Audit, merged
+from advdim.attacks.judging.results import Results
 from advdim.attacks.strategy.audit import Gains
 from advdim.attacks.strategy.figures import Quantile, contenders
 from advdim.attacks.strategy.stages import Scope

@@ -11,8 +11,8 @@ from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.calls import at_budgets, reaches
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.results import Results
 from advdim.attacks.inputs import as_float, check_logits, checked_classes, checked_multi_hot, is_multi_hot
+from advdim.attacks.judging.results import Results
 from advdim.attacks.result import AttackResult
 from advdim.attacks.rowwise import TOP_LEVEL
 from advdim.attacks.runner import Columns, Runner
@@ -21,6 +21,7 @@ from advdim.attacks.strategy.stages import Scope
 from advdim.bounds.budget import call_distances
 from advdim.bounds.quantile import RATES
 from advdim.data import copies
+from advdim.data.pixels import levels_of
 from advdim.errors import InputError
 from advdim.models.contract import Model, device_of
 
@@ -48,6 +49,8 @@ def run_attack(
     if not count:
         return _of_no_images(images if keeps_bytes else images.float(), constraints)
 
+    if constraints.quantize:
+        constraints = replace(constraints, levels=levels_of(images) or TOP_LEVEL)
     probe = as_float(images[:1], where, box=constraints.box)
     attacker = Attacker(model, probe, attacks=count, batch_size=batch_size, multi_label=multi_label)
     classes = attacker.diagnosis.classes
@@ -94,8 +97,9 @@ def run_attack(
     runner = Runner(attacker, attack, count, scope, home)
     with torch.no_grad():
         runner.run()
+    columns: dict[str, Any] = runner.columns
     return AttackResult(
-        **runner.columns,
+        **columns,
         prediction=prediction,
         attacked=attacked,
         counted=counted,
@@ -104,6 +108,7 @@ def run_attack(
         findings=dict(runner.findings),
         audit=runner.audit,
         loose=runner.loose,
+        levels=constraints.levels,
     )
 
 

@@ -100,7 +100,7 @@ def _status(arguments: list[str]) -> int | None:
             return 0
         _withdraw_verdict(arguments)
         return errors.fail(error.format_message(), errors.BAD_INPUT)
-    except Exception as error:
+    except Exception as error:  # whatever it is, the user gets one line and a status
         return errors.explain(error)
 
 

@@ -1,29 +1,15 @@
+from typing import Any
+
 from advdim.cli import options as o
-from advdim.cli.output import print_json, print_table
+from advdim.cli.declared import options_of
+from advdim.cli.output import print_json, print_table, quietly
+from advdim.settings.common import DatasetSettings
 
 
-def dataset(
-    images: o.Images,
-    out: o.Out = None,
-    resolutions: o.Resolutions = None,
-    preset: o.Preset = None,
-    classes: o.Classes = None,
-    per_class: o.PerClass = None,
-    download: o.Download = None,
-    label_column: o.LabelColumn = None,
-    fit: o.Fit = None,
-    seed: o.Seed = None,
-    json: o.Json = False,
-    verbose: o.Verbose = None,
-) -> None:
+@options_of(DatasetSettings)
+def dataset(images: o.Images, *, json: o.Json = False, verbose: o.Verbose = None, **options: Any) -> None:
     """Export the same photos at each resolution, with one split."""
-    options = {name: value for name, value in locals().items() if name not in ("json", "verbose")}
-
-    from advdim import progress
-    from advdim.workflows.dataset import export_dataset
-
-    with progress.shown():
-        about = export_dataset(**options)
+    about = quietly("export_dataset", images, **options)
     if json:
         print_json(about)
         return

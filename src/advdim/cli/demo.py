@@ -1,13 +1,12 @@
+from typing import Any
+
 from advdim.cli import options as o
+from advdim.cli.declared import options_of
 from advdim.cli.output import run_workflow
+from advdim.settings.common import Placed
 
 
-def demo(
-    out: o.Out = None,
-    device: o.Device = None,
-    seed: o.Seed = None,
-    json: o.Json = False,
-    verbose: o.Verbose = None,
-) -> None:
+@options_of(Placed)
+def demo(*, json: o.Json = False, verbose: o.Verbose = None, **options: Any) -> None:
     """Run a small study on synthetic images."""
-    run_workflow("run_demo", locals())
+    run_workflow("run_demo", as_json=json, **options)

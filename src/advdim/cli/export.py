@@ -1,48 +1,44 @@
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from advdim.cli import options as o
+from advdim.cli.declared import options_of
 from advdim.cli.output import print_json, quietly
+from advdim.settings.common import Described
+from advdim.settings.declaring import validated
+from advdim.settings.typed import with_sizes
 
 
+@options_of(Described)
 def export(
     model: o.Model,
     out: Annotated[
         str, Option(metavar="FILE", help="Its ending is the format: .safetensors, .pt2 or .onnx.")
     ],
-    weights: o.Weights = None,
-    classes: o.ModelClasses = None,
+    *,
     resolution: Annotated[
         str | None, Option(metavar="224|48x64", help="The input's size in px. By default the model's own.")
     ] = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
     images: Annotated[
         str | None, Option(metavar="PHOTOS", help="Also check the file's outputs on a sample of these.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is in the way.")] = False,
     json: o.Json = False,
     verbose: o.Verbose = None,
+    **options: Any,
 ) -> None:
     """Write a model as a file that loads without advdim."""
-    from advdim.settings.typed import as_items, as_numbers, with_sizes
     from advdim.workflows.target.preparing import read_class_names
 
+    told = validated(Described, options).model_dump()
     (size,) = with_sizes({"resolutions": [resolution]}).get("sizes", [resolution])
-    done = quietly(
-        "export",
-        model,
-        out,
-        weights=weights,
-        classes=read_class_names(as_items(classes)),
-        resolution=int(size) if str(size).isdecimal() else size,
-        mean=as_numbers(mean),
-        std=as_numbers(std),
-        images=images,
-        overwrite=overwrite,
-    )
+    told |= {
+        "classes": read_class_names(told["classes"]),
+        "resolution": int(size) if str(size).isdecimal() else size,
+    }
+    done = quietly("export", model, out, images=images, overwrite=overwrite, **told)
     if json:
         print_json(asdict(done) | {"path": str(done.path)})
         return

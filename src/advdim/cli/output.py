@@ -53,13 +53,10 @@ def quietly(name: str, *arguments: Any, **options: Any) -> Any:
             raise InputError(f"Your code called exit({stop.code!r}).") from stop
 
 
-def run_workflow(name: str, options: dict[str, Any], *arguments: Any) -> None:
-    """`options` are a command's own parameters, passed on under the same names."""
+def run_workflow(name: str, *arguments: Any, as_json: bool, **options: Any) -> None:
     from advdim.runs import changes
     from advdim.runs.verdict import sentence
 
-    options = {key: value for key, value in options.items() if value is not None and key != "verbose"}
-    as_json = options.pop("json")
     run = quietly(name, *arguments, **options)
     verdict = sentence(run.summary)
     if as_json:

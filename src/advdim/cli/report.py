@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from advdim.cli import options as o
 from advdim.cli.output import run_workflow
@@ -10,9 +10,9 @@ def report(
     runs: Annotated[
         list[str], Argument(metavar="RUN...", help="Run folders. Later ones are compared with the first.")
     ],
-    out: o.Out = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Where the new report goes.")] = None,
     json: o.Json = False,
     verbose: o.Verbose = None,
 ) -> None:
     """Rebuild a report, or compare runs image by image."""
-    run_workflow("build_report", {"out": out, "json": json}, *runs)
+    run_workflow("build_report", *runs, as_json=json, out=out)

@@ -14,4 +14,4 @@ def rerun(
     verbose: o.Verbose = None,
 ) -> None:
     """Repeat a run, and name what has changed since."""
-    run_workflow("rerun", locals())
+    run_workflow("rerun", run, out, as_json=json, device=device)

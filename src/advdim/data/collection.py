@@ -5,7 +5,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from advdim.errors import InputError
@@ -14,7 +16,7 @@ from advdim.storage import KEY_LENGTH, key_of
 
 # HEIC is listed so that such photos are reported as unreadable, not passed over in silence.
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm"}
-SUFFIXES |= {".pgm", ".avif", ".heic"}
+SUFFIXES |= {".pgm", ".avif", ".heic", ".dcm", ".dicom", ".npy"}
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
@@ -26,7 +28,7 @@ UNLABELLED_SPLIT = "its split has no labels"  # benchmarks withhold those of the
 
 @dataclass(frozen=True)
 class Cell:
-    """Where an image lies in a Hugging Face table."""
+    """Where an image lies in a table or an array."""
 
     shard: Any
     column: str
@@ -49,8 +51,10 @@ class Photo:
     path: Path
     label: str | None = None
     split: str | None = None
-    digest: str = ""  # of the file's bytes; set, with `side`, by `decoding.inspected`
+    digest: str = ""  # of the file's bytes. `decoding.inspected` sets it, and the next three
     side: int = 0  # the shorter one
+    bands: int = 3  # 3 for a gray image too
+    levels: int = 255  # steps from black to white
     cell: Cell | None = None
     span: Span | None = None
 
@@ -72,6 +76,16 @@ class Collection:
     def fingerprint(self) -> str:
         reordered = [self.order] if self.order != sorted(self.order) else []
         return key_of([(p.name, p.label, p.split, p.digest) for p in self.photos], *reordered)
+
+    @cached_property
+    def bands(self) -> int:
+        """Those of most photos."""
+        return mode(photo.bands for photo in self.photos)
+
+    @cached_property
+    def levels(self) -> int:
+        """Those of the deepest photo, whose grid holds the others' too."""
+        return max(photo.levels for photo in self.photos)
 
     def without(self, reasons: dict[str, str]) -> "Collection":
         kept = [photo for photo in self.photos if photo.name not in reasons]
@@ -137,6 +151,26 @@ def collected(photos: list[Photo], skipped: dict[str, str], order: Sequence[str]
         [replace(p, label=usual[p.label]) if p.label and usual[p.label] != p.label else p for p in photos],
         skipped,
     )
+
+
+def with_labels(photos: list[Photo], labels: Sequence[int | str | None], names: list[str]) -> Collection:
+    """A number is the model's output, as it is in the user's own evaluation. A negative one is no label."""
+    numbers = [label for label in labels if isinstance(label, int) and label >= 0]
+    if numbers:
+        check_classes(max(numbers))
+        if max(numbers) >= len(names) or len(set(names)) < len(names):
+            names = [str(index) for index in range(max(numbers) + 1)]
+    named = [(names[y] if y >= 0 else None) if isinstance(y, int) else y for y in labels]
+    if not any(named):
+        return Collection(photos)
+    kept = [replace(photo, label=label) for photo, label in zip(photos, named, strict=True) if label]
+    labelled = {photo.split for photo in kept}
+    skipped = {
+        photo.name: NO_LABEL if photo.split in labelled else UNLABELLED_SPLIT
+        for photo, label in zip(photos, named, strict=True)
+        if not label
+    }
+    return Collection(kept, skipped, list(names), indexed=True) if numbers else collected(kept, skipped)
 
 
 def conflicts(photos: list[Photo], identities: list[str]) -> list[list[str]]:

@@ -13,9 +13,9 @@ from PIL import Image
 
 from advdim import limits, storage
 from advdim.data.collection import Collection, Photo
-from advdim.data.pixels import as_levels, stacked
+from advdim.data.pixels import EIGHT_BIT, as_levels, stacked
 from advdim.data.preprocessing import Preprocessing
-from advdim.data.viewing import opened
+from advdim.data.viewing import Picture, as_picture, header
 from advdim.errors import InputError, first_line
 from advdim.progress import bar
 
@@ -56,7 +56,7 @@ def attempts[T](
             return place, "file not found"
         except Image.DecompressionBombError:
             return place, f"past the limit of {limits.MAX_PIXELS:,} pixels"
-        except Exception as error:  # Pillow's decoders raise any type on a damaged file
+        except Exception as error:  # decoders raise any type on a damaged file
             return place, first_line(error)
 
     with bar(what, len(photos)) as advance, warnings.catch_warnings():
@@ -83,7 +83,7 @@ def _files(photos: Sequence[Photo]) -> Iterator[tuple[int, Path | bytes]]:
 
 
 def inspected(collection: Collection) -> Collection:
-    """Add each file's digest and size, and leave out those that are no images. Nothing is decoded.
+    """Add each file's digest and size, and leave out those that are no images. Few are decoded for it.
 
     An image in a table goes unchanged into the cache, so that any process can then read it as a file.
     """
@@ -91,13 +91,13 @@ def inspected(collection: Collection) -> Collection:
     def inspect(photo: Photo, file: Path | bytes) -> tuple[Photo, bytes | None]:
         if photo.digest:
             return photo, None
-        with opened(file) as image:
-            side = min(image.size)
+        side, bands, levels = header(file)
+        photo = replace(photo, cell=None, side=side, bands=bands, levels=levels)
         if isinstance(file, Path):
-            return replace(photo, path=file, cell=None, side=side, digest=storage.digest_of(file)), None
+            return replace(photo, path=file, digest=storage.digest_of(file)), None
         digest = storage.digest_of_bytes(file)
         path = storage.cache_folder() / "images" / digest
-        return replace(photo, path=path, cell=None, side=side, digest=digest), None if path.exists() else file
+        return replace(photo, path=path, digest=digest), None if path.exists() else file
 
     photos, reasons = list(collection.photos), {}
     for place, result in attempts(inspect, collection.photos, "Reading files"):
@@ -119,9 +119,9 @@ def stored(photo: Photo) -> np.ndarray:
     )
 
 
-def picture(photo: Photo) -> Image.Image:
-    bands = [Image.fromarray(band) for band in as_levels(stored(photo))]
-    return Image.merge("RGB", bands * 3 if len(bands) == 1 else bands)
+def picture(photo: Photo) -> Picture:
+    """Of an image that came from memory."""
+    return as_picture(as_levels(stored(photo)) if photo.levels == EIGHT_BIT else stored(photo))
 
 
 def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> Iterator[tuple[int, np.ndarray | str]]:
@@ -130,7 +130,7 @@ def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> Iterator[t
             return preprocessing.of_file(file)
         if photo.span.prepared:
             return preprocessing.of_input(stored(photo))
-        return preprocessing.of_image(picture(photo))
+        return preprocessing.of_picture(picture(photo))
 
     return attempts(decode, photos, "Decoding")
 

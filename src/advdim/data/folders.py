@@ -126,4 +126,6 @@ def _joined(parts: list[Collection]) -> Collection:
             if p.label is None
         }
         photos = [photo for photo in photos if photo.label is not None]
+    if any(len({name.casefold() for name in part.classes}) < len(part.classes) for part in parts):
+        return Collection(photos, skipped)  # whoever made the folders A and a side by side meant two classes
     return collected(photos, skipped, max((part.order for part in parts), key=len))

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from advdim import memory
 from advdim.data.images import Images
-from advdim.data.pixels import as_tensor, check_layout, unequal
+from advdim.data.pixels import as_tensor, from_stored, laid_out, unequal
 from advdim.data.preprocessing import Preprocessing, planes
 from advdim.data.streams import Label, count_of, is_array, samples
-from advdim.data.viewing import as_rgb
+from advdim.data.viewing import picture_of
 from advdim.errors import InputError
 
 GROWTH = 1.25  # between two checks of the free memory, for a source of unknown length
@@ -47,7 +47,6 @@ def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[T
     if (start := next(stream, None)) is None:
         return torch.empty(0, 0, 0, 0), None
     first = start[0]
-    check_layout(first[None])
     dtype = torch.uint8 if first.dtype == torch.uint8 else torch.float32
     row = torch.empty(first.shape, dtype=dtype)
     buffer = bytearray()  # it grows in place, where NumPy's resize makes a copy
@@ -70,7 +69,7 @@ def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[T
 def _check_alike(image: Tensor, row: Tensor, index: int) -> None:
     if image.shape != row.shape:
         raise unequal(row.shape, image.shape)
-    if image.dtype != torch.uint8 and (row.dtype == torch.uint8 or not image.is_floating_point()):
+    if image.dtype != torch.uint8 and row.dtype == torch.uint8:
         raise InputError(f"Expected images of one type, float or uint8; number {index} is {image.dtype}.")
 
 
@@ -85,6 +84,12 @@ def _check_memory(count: int, need: int) -> None:
 def _as_tensors(source: Any, preprocessing: Preprocessing | None) -> Iterator[tuple[Tensor, Label]]:
     for image, label in samples(source):
         if isinstance(image, Image.Image):
-            image = image if image.mode == "L" and not preprocessing else as_rgb(image)
-            image = as_tensor(preprocessing.of_image(image) if preprocessing else planes(image))
-        yield image, label
+            image = as_tensor(_pixels_of(image, preprocessing))
+        yield laid_out(image[None])[0], label
+
+
+def _pixels_of(image: Image.Image, preprocessing: Preprocessing | None) -> np.ndarray:
+    if preprocessing:
+        return preprocessing.of_picture(picture_of(image, preprocessing.channels))
+    picture = image if image.mode == "L" else picture_of(image)
+    return planes(picture) if isinstance(picture, Image.Image) else from_stored(picture)

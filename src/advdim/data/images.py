@@ -1,7 +1,7 @@
 """What `advdim.load_images` returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advdim.data.class_names import match_classes
 from advdim.data.collection import Collection, Photo
+from advdim.data.pixels import for_the_eye
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +29,11 @@ class Images:
     skipped: dict[str, str]  # why each unreadable file was left out
     preprocessing: str = ""  # in words
     indexed: bool = False  # `classes` are a model's outputs, and not merely the source's labels
+    # Where the held-out split was taken unasked, this loads every split, for what trains.
+    whole: "Callable[[], Images] | None" = field(default=None, compare=False)
+
+    def for_training(self) -> "Images":
+        return self.whole() if self.whole else self
 
     def labels_for(self, classes: Sequence[str]) -> Tensor | None:
         """The labels as the outputs of a model with these `classes`."""
@@ -54,7 +60,10 @@ class Images:
 
         rows = torch.linspace(0, len(self) - 1, min(SHOWN, len(self))).long().tolist()
         table = self.to_frame().iloc[rows]
-        return photos_figure(self.images[rows].cpu().numpy(), list(table.get("class", table["file"])))
+        return photos_figure(
+            [for_the_eye(x)[0] for x in self.images[rows].cpu().numpy()],
+            list(table.get("class", table["file"])),
+        )
 
     def __len__(self) -> int:
         return len(self.files)

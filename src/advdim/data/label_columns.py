@@ -22,7 +22,7 @@ LABEL_HEADS: tuple[str, ...] = (
 )
 LABEL_HEADS += ("labelname", "categoryid", "categoryname", "choice", "truelabel", "groundtruth")
 OTHER_HEADS = re.compile(
-    r"(image|img)?(id|idx|index|width|height|url)|unnamed\d*|[xy](min|max|[012])|x|w|h"
+    r"(image|img)?(id|idx|index|width|height)|.*(url|link)|unnamed\d*|[xy](min|max|[012])|x|w|h"
     r"|notes?|comments?|remarks?|description|caption"
 )
 BOX = 4  # numbers that follow the class in Tiny-ImageNet's annotations

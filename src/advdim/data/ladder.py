@@ -12,9 +12,11 @@ from advdim import storage
 from advdim.data.collection import Collection, Photo, conflicts
 from advdim.data.copies import firsts
 from advdim.data.decoding import attempts, picture
-from advdim.data.preprocessing import planes, resized
+from advdim.data.pixels import EIGHT_BIT
+from advdim.data.preprocessing import Preprocessing
 from advdim.data.split import assign_splits
-from advdim.data.viewing import DRAFT_UP_TO, viewed
+from advdim.data.store import Store
+from advdim.data.viewing import DRAFT_UP_TO, read
 from advdim.errors import InputError
 from advdim.limits import check_resolution
 
@@ -24,28 +26,19 @@ TOO_MANY = 0.25
 
 
 @dataclass(frozen=True)
-class Rung:
-    """Indexing reads only the rows asked for, as (N, 3, r, r) uint8."""
-
-    path: Path
-    resolution: int
-
-    def __getitem__(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
-        pixels = np.memmap(self.path, np.uint8, "r").reshape(-1, 3, self.resolution, self.resolution)
-        return np.array(pixels[np.asarray(rows, dtype=int)])
-
-
-@dataclass(frozen=True)
 class Ladder:
     collection: Collection  # every photo has its split
     rows: dict[str, int]  # each photo's row in every rung
-    rungs: dict[int, Rung]
+    rungs: dict[int, Store]
     conflicts: list[list[str]]
     key: str
     copies: frozenset[str] = frozenset()  # the held-out photos that repeat another, and are in no figure
 
     def photos(self, split: str) -> list[Photo]:
         return [p for p in self.collection.photos if p.split == split and p.name not in self.copies]
+
+    def dimension(self, resolution: int) -> int:
+        return self.collection.bands * resolution**2
 
     def rows_of(self, photos: Sequence[Photo]) -> np.ndarray:
         return np.array([self.rows[photo.name] for photo in photos], dtype=int)
@@ -78,10 +71,15 @@ def fit_ladder(collection: Collection, resolutions: Sequence[int] | None) -> tup
 
 def _files(
     collection: Collection, resolutions: Sequence[int], folder: Path, fit: str
-) -> tuple[dict[int, Rung], Path]:
+) -> tuple[dict[int, Store], Path]:
     """The rungs, and the index of what decoding found in each photo."""
-    key = storage.key_of([photo.digest for photo in collection.photos], fit)
-    return {r: Rung(folder / f"{key}-{r}.u8", r) for r in resolutions}, folder / f"{key}.json"
+    key, deep = (
+        storage.key_of([photo.digest for photo in collection.photos], fit),
+        collection.levels > EIGHT_BIT,
+    )
+    suffix = ".f32" if deep else ".u8"
+    rungs = {r: Store(folder / f"{key}-{r}{suffix}", (collection.bands, r, r), deep) for r in resolutions}
+    return rungs, folder / f"{key}.json"
 
 
 def _outcomes(index: Path, count: int) -> list[dict[str, str]] | None:
@@ -93,11 +91,13 @@ def _outcomes(index: Path, count: int) -> list[dict[str, str]] | None:
     return outcomes if isinstance(outcomes, list) and len(outcomes) == count else None
 
 
-def _decoded(photo: Photo, resolutions: Sequence[int], fit: str) -> tuple[list[np.ndarray], str]:
+def _decoded(photo: Photo, resolutions: Sequence[int], bands: int, fit: str) -> tuple[list[np.ndarray], str]:
     """The photo at each resolution, and an identity that is the same for the same pixels in any file."""
     drafts = {True, *(r <= DRAFT_UP_TO for r in resolutions)}
-    views = {draft: picture(photo) if photo.span else viewed(photo.path, draft=draft) for draft in drafts}
-    rungs = [planes(resized(views[r <= DRAFT_UP_TO], (r, r), fit)) for r in resolutions]
+    views = {
+        draft: picture(photo) if photo.span else read(photo.path, bands, draft=draft) for draft in drafts
+    }
+    rungs = [Preprocessing((r, r), bands, fit).of_picture(views[r <= DRAFT_UP_TO]) for r in resolutions]
     return rungs, storage.digest_of_bytes(views[True].tobytes())
 
 
@@ -106,24 +106,26 @@ def build_ladder(
 ) -> Ladder:
     """Decode each (inspected) original once, for all the rungs that `folder` does not hold in full."""
     photos, (rungs, index) = collection.photos, _files(collection, resolutions, folder, fit)
-    sizes = [
-        r
+    lacking = {
+        r: rung
         for r, rung in rungs.items()
-        if not rung.path.exists() or rung.path.stat().st_size != len(photos) * 3 * r * r
-    ]
-    if sizes or _outcomes(index, len(photos)) is None:
+        if not rung.path.exists() or rung.path.stat().st_size != len(photos) * rung.row_bytes
+    }
+
+    def decode(photo: Photo, _file: object) -> tuple[list[np.ndarray], str]:
+        return _decoded(photo, list(lacking), collection.bands, fit)
+
+    if lacking or _outcomes(index, len(photos)) is None:
         outcomes = []
         with ExitStack() as stack:
-            files = [
-                stack.enter_context(stack.enter_context(storage.atomic(rungs[r].path)).open("wb"))
-                for r in sizes
-            ]
-            for _, result in attempts(
-                lambda photo, _: _decoded(photo, sizes, fit), photos, "Building the ladder"
-            ):
+            scratch = [stack.enter_context(storage.atomic(rung.path)) for rung in lacking.values()]
+            files = [stack.enter_context(path.open("wb")) for path in scratch]
+            for _, result in attempts(decode, photos, "Building the ladder"):
                 outcomes.append({"reason": result} if isinstance(result, str) else {"identity": result[1]})
-                for place, (file, r) in enumerate(zip(files, sizes, strict=True)):
-                    file.write(bytes(3 * r * r) if isinstance(result, str) else result[0][place].data)
+                for place, (file, rung) in enumerate(zip(files, lacking.values(), strict=True)):
+                    file.write(
+                        bytes(rung.row_bytes) if isinstance(result, str) else rung.encoded(result[0][place])
+                    )
         storage.write_text(index, json.dumps(outcomes))
     return foreseen_ladder(collection, resolutions, folder, fit=fit, seed=seed)
 
@@ -149,4 +151,6 @@ def foreseen_ladder(
         p.name for p, new in zip(kept.photos, first, strict=True) if not new and p.split != "train"
     )
     key = storage.key_of(kept.fingerprint, fit)
+    if (kept.bands, kept.levels) != (3, EIGHT_BIT):  # up to 0.2.0, the same files were cut down to that
+        key = storage.key_of(key, kept.bands, kept.levels)
     return Ladder(kept, rows, rungs, conflicts(kept.photos, identities), key, copies)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from advdim.data.array_files import ARRAY_SUFFIXES, list_arrays
 from advdim.data.collection import Collection, Photo, collected, folded, sample
 from advdim.data.decoding import inspected
 from advdim.data.folders import list_folder
@@ -18,7 +19,7 @@ FOOD_CLASSES, FOOD_PER_CLASS, FOOD_SIDE = 30, 500, 512  # the paper's Food-30
 
 
 def list_images(source: str | Path, label_column: str | None = None) -> Collection:
-    """Class folders, unlabelled photos, a label file, Parquet files or `hf:NAME`."""
+    """Class folders, unlabelled photos, a label file, arrays, Parquet files or `hf:NAME`."""
     name = str(source).removeprefix("hf:")
     path = Path(name).expanduser()
     if not path.exists():
@@ -30,6 +31,8 @@ def list_images(source: str | Path, label_column: str | None = None) -> Collecti
             return list_dataset(path, label_column)
         return list_parquet(path, label_column) if parquet_files(path) else list_folder(path, label_column)
     suffix = path.suffix.lower()
+    if suffix in ARRAY_SUFFIXES:
+        return list_arrays(path)
     if suffix in TABLE_SUFFIXES:
         return read_table(path, label_column)
     return list_parquet(path, label_column) if suffix == ".parquet" else Collection([Photo(path.name, path)])
@@ -64,11 +67,12 @@ def list_study_images(
 
     by_class: dict[str, list[Photo]] = {}
     for photo in collection.photos:
-        by_class.setdefault(folded(photo.label or ""), []).append(photo)
+        by_class.setdefault(photo.label or "", []).append(photo)
+    spelled = {folded(label): label for label in by_class} | {label: label for label in by_class}
     for name in classes or ():
-        if folded(name) not in by_class:
+        if folded(name) not in spelled:
             raise InputError(f"{source} has no class {name!r}. {suggestion(name, collection.classes)}")
-    wanted = {folded(name) for name in classes or by_class}
+    wanted = {spelled.get(name, spelled[folded(name)]) for name in classes or by_class}
     if len(wanted) < least_classes:
         raise InputError(
             f"{source} needs at least two classes: a folder for each, or a CSV of files and labels."

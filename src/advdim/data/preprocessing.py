@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from advdim.data.pixels import as_gray, as_tensor, compact
-from advdim.data.viewing import DRAFT_UP_TO, plain, viewed
+from advdim.data.formats import File
+from advdim.data.pixels import as_gray, as_tensor, compact, from_stored, white_of, with_channels
+from advdim.data.viewing import COLORS, DRAFT_UP_TO, Picture, read
 from advdim.errors import InputError, first_line
 from advdim.limits import check_resolution
 
@@ -26,19 +26,34 @@ class Preprocessing:
     channels: int = 3
     fit: str = "squash"
     recipe: Callable[[Image.Image, Size], np.ndarray] | None = None
-    transform: Callable[[Image.Image], Any] | None = None
+    transform: Callable[[Any], Any] | None = None
     ladder: bool = False  # decode a large JPEG at a fraction of its size, as a study does
 
-    def of_file(self, file: Path | bytes) -> np.ndarray:
-        if self.transform or self.recipe:
-            return self.of_image(plain(file))
-        return self.of_image(viewed(file, draft=self.ladder and max(self.size) <= DRAFT_UP_TO))
+    def of_file(self, file: File) -> np.ndarray:
+        viewer = not (self.transform or self.recipe)
+        draft = viewer and self.ladder and max(self.size) <= DRAFT_UP_TO
+        return self.of_picture(read(file, self.channels, viewer=viewer, draft=draft))
 
-    def of_image(self, image: Image.Image) -> np.ndarray:
-        if self.recipe and not self.transform:
-            return self.recipe(image, self.size)
-        image = image.convert("L") if self.channels == 1 else image
-        return self._transformed(image) if self.transform else planes(resized(image, self.size, self.fit))
+    def of_picture(self, picture: Picture) -> np.ndarray:
+        if isinstance(picture, np.ndarray):
+            return self._transformed(_as_stored(picture)) if self.transform else self._of_values(picture)
+        if self.channels == 1 and (self.transform or not self.recipe):
+            picture = picture.convert("L")
+        if self.transform:
+            return self._transformed(picture)
+        return with_channels(self._resized(picture), self.channels)
+
+    def _resized(self, image: Image.Image) -> np.ndarray:
+        return self.recipe(image, self.size) if self.recipe else planes(resized(image, self.size, self.fit))
+
+    def _of_values(self, values: np.ndarray) -> np.ndarray:
+        """Band by band, and back onto the file's own levels."""
+        bands = [self._resized(Image.fromarray(band)) for band in from_stored(values)]
+        pixels = with_channels(np.concatenate(bands).clip(0, 1), self.channels)
+        if values.dtype.kind != "f":
+            levels = white_of(values)
+            pixels = np.rint(pixels * levels) / np.float32(levels)
+        return compact(as_tensor(pixels))
 
     def of_input(self, pixels: np.ndarray) -> np.ndarray:
         """A model's input that the user has made changes only for another size, or for a gray model."""
@@ -50,7 +65,7 @@ class Preprocessing:
             [np.asarray(resized(Image.fromarray(plane), self.size, self.fit)) for plane in pixels]
         )
 
-    def _transformed(self, image: Image.Image) -> np.ndarray:
+    def _transformed(self, image: Image.Image | np.ndarray) -> np.ndarray:
         assert self.transform
         try:
             result = self.transform(image)
@@ -59,7 +74,7 @@ class Preprocessing:
         pixels = as_tensor(np.array(result) if isinstance(result, Image.Image) else result, "its result")
         if pixels.ndim == 2:
             pixels = pixels[None]
-        elif pixels.ndim == 3 and pixels.shape[2] in (1, 3) and pixels.shape[0] not in (1, 3):
+        elif pixels.ndim == 3 and pixels.shape[2] in COLORS and pixels.shape[0] not in COLORS:
             pixels = pixels.permute(2, 0, 1)
         elif pixels.ndim == 4 and len(pixels) == 1:
             pixels = pixels[0]
@@ -74,6 +89,11 @@ class Preprocessing:
             return str(self.recipe)
         part = "center of the photo" if self.fit == "crop" else "whole photo"
         return f"A bilinear, antialiased resize of the {part}{', in gray' * (self.channels == 1)}."
+
+
+def _as_stored(values: np.ndarray) -> Image.Image | np.ndarray:
+    """What a transform is given: one band as Pillow opens it, and several as (H, W, C)."""
+    return Image.fromarray(values[0]) if len(values) == 1 else np.array(values.transpose(1, 2, 0), order="C")
 
 
 def _steps_of(function: Callable[..., Any]) -> str:
@@ -102,6 +122,8 @@ def resized(image: Image.Image, size: Size, fit: str) -> Image.Image:
 
 
 def planes(image: Image.Image) -> np.ndarray:
-    """(C, H, W) uint8. Pillow takes the channels apart three times as fast as NumPy."""
+    """(C, H, W), in uint8 or float32. Pillow takes the channels apart three times as fast as NumPy."""
+    if image.mode == "F":
+        return np.asarray(image)[None]
     content = b"".join(image.tobytes("raw", band) for band in image.getbands())
     return np.frombuffer(content, np.uint8).reshape(-1, image.height, image.width)

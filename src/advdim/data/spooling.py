@@ -18,18 +18,17 @@ from PIL import Image
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset, TensorDataset
 
 from advdim import storage
-from advdim.data.collection import NO_LABEL, Collection, Photo, Span, collected, sample_key, stratified
+from advdim.data.collection import Collection, Photo, Span, sample_key, stratified, with_labels
 from advdim.data.decoding import in_parallel
 from advdim.data.gathering import refuse_shuffled
 from advdim.data.hub import list_dataset
 from advdim.data.images import Images
 from advdim.data.listing import list_images
-from advdim.data.pixels import compact, unequal
+from advdim.data.pixels import EIGHT_BIT, as_tensor, compact, levels_of, unequal
 from advdim.data.preprocessing import planes
 from advdim.data.streams import Label, Sample, class_of, count_of, is_array, is_indexed, samples, samples_of
-from advdim.data.viewing import as_rgb
+from advdim.data.viewing import Header, picture_of
 from advdim.errors import InputError
-from advdim.limits import check_classes
 from advdim.progress import bar
 
 
@@ -52,7 +51,7 @@ def listed(
         yield list_dataset(source, label_column)
     elif _is_plain_image_folder(source):
         photos = [Photo(Path(p).relative_to(source.root).as_posix(), Path(p)) for p, _ in source.samples]
-        yield _with_labels(photos, [label for _, label in source.samples], source.classes)
+        yield with_labels(photos, [label for _, label in source.samples], source.classes)
     else:
         storage.cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="pixels-", dir=storage.cache_folder()) as folder:
@@ -159,10 +158,17 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int, given: list[
     def encode(entry: tuple[str, Any, Label]) -> tuple[Photo, np.ndarray, Label]:
         name, image, label = entry
         prepared = not isinstance(image, Image.Image)
-        pixels = compact(image) if prepared else planes(image if image.mode == "L" else as_rgb(image))
+        pixels = compact(image) if prepared else _values_of(image)
         digest = storage.key_of(pixels.shape, storage.digest_of_bytes(pixels.data))
         span = Span(0, pixels.shape, pixels.dtype.name, prepared)
-        return Photo(name, path, digest=digest, side=min(pixels.shape[1:]), span=span), pixels, label
+        side, bands, levels = Header.of(pixels)
+        if prepared:  # a float tensor mostly comes from an 8-bit photo
+            levels = levels_of(as_tensor(pixels)[None]) or EIGHT_BIT
+        return (
+            Photo(name, path, digest=digest, side=side, bands=bands, levels=levels, span=span),
+            pixels,
+            label,
+        )
 
     chosen, count = _chosen(source, limit, seed, given)
     # Copied, since a source may fill the same buffer again before a worker reads it.
@@ -182,12 +188,17 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int, given: list[
         raise InputError("The source holds no images.")
     if isinstance(source, Images):
         photos = [replace(photo, split=split) for photo, split in zip(photos, source.splits, strict=True)]
-        found = _with_labels(photos, labels, source.classes)
+        found = with_labels(photos, labels, source.classes)
         return replace(found, skipped=dict(source.skipped), indexed=source.indexed)
     # A stream's first images were all kept, so only its sample may go on to be stratified.
     keys = [sample_key(photo.name, seed) for photo in photos]
     rows = sorted(heapq.nsmallest(limit or len(photos), range(len(photos)), keys.__getitem__))
-    return _with_labels([photos[row] for row in rows], [labels[row] for row in rows], _class_names(source))
+    return with_labels([photos[row] for row in rows], [labels[row] for row in rows], _class_names(source))
+
+
+def _values_of(image: Image.Image) -> np.ndarray:
+    picture = image if image.mode == "L" else picture_of(image)
+    return planes(picture) if isinstance(picture, Image.Image) else np.ascontiguousarray(picture)
 
 
 def _class_names(source: Any) -> list[str]:
@@ -196,18 +207,3 @@ def _class_names(source: Any) -> list[str]:
     classes = getattr(source, "classes", None)
     relabelled = getattr(source, "target_transform", None) is not None
     return [str(name) for name in classes] if isinstance(classes, list | tuple) and not relabelled else []
-
-
-def _with_labels(photos: list[Photo], labels: list[Label], names: list[str]) -> Collection:
-    """A number is the model's output, as it is in the user's own evaluation. A negative one is no label."""
-    numbers = [label for label in labels if isinstance(label, int) and label >= 0]
-    if numbers:
-        check_classes(max(numbers))
-        if max(numbers) >= len(names) or len(set(names)) < len(names):
-            names = [str(index) for index in range(max(numbers) + 1)]
-    named = [(names[y] if y >= 0 else None) if isinstance(y, int) else y for y in labels]
-    if not any(named):
-        return Collection(photos)
-    kept = [replace(photo, label=label) for photo, label in zip(photos, named, strict=True) if label]
-    skipped = {photo.name: NO_LABEL for photo, label in zip(photos, named, strict=True) if not label}
-    return Collection(kept, skipped, list(names), indexed=True) if numbers else collected(kept, skipped)

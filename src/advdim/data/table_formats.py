@@ -62,16 +62,20 @@ def parse_table(path: Path, locator: Locator) -> Sheet:
     def is_id(cell: str) -> bool:
         return bool(cell and locator.matches(cell.replace("\\", "/")))
 
-    for names_file in (is_image, is_id):
+    def is_file(cell: str) -> bool:
+        """An address beside a column of ids only says where the photo once came from."""
+        return is_image(cell) and ("://" not in cell or is_id(cell))
+
+    for names_file in (is_file, is_id, is_image):
         scores = [
             (score, read, column)
             for read, rows in surveys
             for column in range(max((len(row.cells) for row in rows), default=0))
-            if (score := _score(rows, column, names_file))[1]
+            if (score := _score(rows, column, names_file, ids=names_file is is_id))[1]
         ]
         if scores:
             _, read, column = max(scores, key=lambda entry: entry[0])
-            rows = read(len(text))
+            rows, names_file = read(len(text)), is_id if names_file is is_id else is_image
             _refuse_stray_quotes(path, rows, column, names_file)
             # With its image in a later column, such a row may only have a note that starts with "# ".
             rows = [row for row in rows if not row.commented or (column and names_file(row[column]))]
@@ -83,12 +87,12 @@ def head(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _score(rows: list[Row], column: int, names_file: Callable[[str], bool]) -> tuple[Any, ...]:
+def _score(rows: list[Row], column: int, names_file: Callable[[str], bool], *, ids: bool) -> tuple[Any, ...]:
     """Numeric ids look like labels and row numbers, so among ids a fitting header counts first."""
     named = [row for row in rows if names_file(row[column])]
     headed = any(head(row[column]) in FILE_HEADS and len(row.cells) > 1 for row in rows[:5])
     beside = len({row[column] for row in named if len(row.cells) > 1})
-    return headed and names_file is not is_image, len(named) > 0, beside, len(named), headed
+    return headed and ids, len(named) > 0, beside, len(named), headed
 
 
 def _delimited(lines: list[str], separator: str, most: int) -> list[Row]:

@@ -1,19 +1,24 @@
-"""From a file to a PIL image: as a viewer shows it, or as an evaluation script reads it."""
+"""From a file to a picture: a photo as a viewer or an evaluation script shows it, or else all its values."""
 
 import io
 import struct
-from pathlib import Path
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from advdim import limits
-from advdim.data.pixels import LEAST_LEVEL
+from advdim.data.formats import File, array_in, source_of
+from advdim.data.pixels import EIGHT_BIT, SIXTEEN_BIT
 
+type Picture = Image.Image | np.ndarray  # an 8-bit photo, or (C, H, W) as a file stores it
+
+COLORS = (1, 3)  # the bands of a gray and of an RGB photo, which stand in for each other
+REAL_ALPHA = 0.5  # the least share of pixels that are wholly opaque or clear, in a band that is transparency
 # A JPEG can be decoded at a fraction of its size. The size asked for is fixed, so that a rung's pixels do
 # not depend on which other rungs are built with it.
 DRAFT_UP_TO, DRAFT_SIDE = 400, 800
-FLOAT_SLACK = 0.01  # of the range: how far filtering may have left a float TIFF outside it
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,63 +30,86 @@ TURNS = {
 }
 
 
-def opened(file: Path | bytes) -> Image.Image:
+class Header(NamedTuple):
+    side: int  # the shorter one
+    bands: int = 3  # 3 for a gray image too
+    levels: int = EIGHT_BIT
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Header":
+        bands = 3 if len(values) in COLORS else len(values)
+        return cls(min(values.shape[1:]), bands, EIGHT_BIT if values.itemsize == 1 else SIXTEEN_BIT)
+
+
+def header(file: File) -> Header:
+    """Only a file with a band that may be transparency is decoded for it."""
+    whole = array_in(file, alpha=True, peek=True)
+    if whole is not None and (len(whole) not in (2, 4) or not _ends_in_transparency(file)):
+        return Header.of(whole)
+    if (colors := array_in(file, peek=True)) is not None:
+        return Header.of(colors)
+    with _opened(file) as image:
+        return Header(min(image.size), levels=SIXTEEN_BIT if _is_deep(image) else EIGHT_BIT)
+
+
+def _ends_in_transparency(file: File) -> bool:
+    """TIFF writers call any fourth band alpha, a satellite's infrared too."""
+    values = array_in(file, alpha=True)
+    assert values is not None
+    return bool(np.isin(values[-1], (0, 1, EIGHT_BIT, SIXTEEN_BIT)).mean() >= REAL_ALPHA)
+
+
+def read(file: File, channels: int = 3, *, viewer: bool = True, draft: bool = False) -> Picture:
+    """A photo comes upright: as a viewer shows it, or as torchvision, timm and Hugging Face read it."""
+    if (values := array_in(file, alpha=channels not in COLORS)) is not None:
+        return as_picture(values)
+    image, profile = _loaded(file, draft=draft)
+    if viewer and channels in COLORS and not _is_deep(image):
+        return _viewed(image, profile)
+    return picture_of(image, channels)
+
+
+def picture_of(image: Image.Image, channels: int = 3) -> Picture:
+    if _is_deep(image) or (channels not in COLORS and len(image.getbands()) == channels):
+        values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return values.astype(np.uint16) if image.format == "PPM" and image.mode == "I" else values
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def as_picture(values: np.ndarray) -> Picture:
+    """(C, H, W) values that an 8-bit photo can hold are one, wherever they were stored."""
+    if values.dtype != np.uint8 or len(values) not in COLORS:
+        return values
+    return Image.merge("RGB", [Image.fromarray(band) for band in values] * (3 // len(values)))
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in "IF"
+
+
+def _opened(file: File) -> Image.Image:
     """Only the header is read."""
-    if (len(file) if isinstance(file, bytes) else file.stat().st_size) > limits.MAX_FILE_BYTES:
-        raise ValueError(f"past the limit of {limits.MAX_FILE_BYTES // 2**20} MiB for a file")
-    image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file)
+    image = Image.open(source_of(file))
     if image.width * image.height > limits.MAX_PIXELS:
         image.close()
         raise Image.DecompressionBombError
     return image
 
 
-def plain(file: Path | bytes) -> Image.Image:
-    """`Image.open(file).convert("RGB")`, as torchvision, timm and Hugging Face read it, but upright."""
-    return as_rgb(_loaded(file, draft=False)[0])
-
-
-def viewed(file: Path | bytes, *, draft: bool = False) -> Image.Image:
-    """Upright, in sRGB, with transparency over white."""
-    image, profile = _loaded(file, draft=draft)
-    if image.has_transparency_data and image.mode[0] not in "IF":
+def _viewed(image: Image.Image, profile: bytes | None) -> Picture:
+    """In sRGB, with transparency over white."""
+    if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     if profile and image.mode in ("RGB", "CMYK") and b"sRGB" not in profile:
-        try:
+        with suppress(ImageCms.PyCMSError):  # viewers too ignore a broken profile
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-        except ImageCms.PyCMSError:  # viewers too ignore a broken profile
-            return as_rgb(image)
-    return as_rgb(image)
+    return picture_of(image)
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    """Pillow alone would clip 16-bit and float images to white."""
-    if image.mode[0] in "IF":
-        values = np.asarray(image)
-        image = Image.fromarray(
-            (values * (255 / _white(image, values))).round().clip(0, 255).astype(np.uint8)
-        )
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _white(image: Image.Image, values: np.ndarray) -> int:
-    """A 32-bit TIFF does not state its range, so its values must leave no doubt."""
-    if image.mode != "F" and (image.mode != "I" or image.format != "TIFF"):
-        return 65535
-    low, high = float(values.min()), float(values.max())
-    for white in (1, 255) if image.mode == "F" else (255, 65535):
-        inside = low >= -FLOAT_SLACK * white and high <= (1 + FLOAT_SLACK) * white
-        if inside and (white == 1 or image.mode == "I" or high > LEAST_LEVEL):
-            return white
-    raise ValueError(
-        f"its values run from {low:.4g} to {high:.4g}, so its range is unknown; save it in 8 bits"
-    )
-
-
-def _loaded(file: Path | bytes, *, draft: bool) -> tuple[Image.Image, bytes | None]:
-    with opened(file) as image:
+def _loaded(file: File, *, draft: bool) -> tuple[Image.Image, bytes | None]:
+    with _opened(file) as image:
         if draft:
             image.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
         image.load()

@@ -47,7 +47,8 @@ def images_under(root: Path) -> list[tuple[str, ...]]:
         ]
         inner = here.relative_to(root).parts
         found += [(*inner, name) for name in files if visible(name) and is_image(name)]
-    return sorted(found)
+    photos = [parts for parts in found if not parts[-1].lower().endswith(".npy")]
+    return sorted(photos or found)  # beside photos, arrays are features or masks
 
 
 def _stem(name: str) -> str:

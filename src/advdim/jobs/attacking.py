@@ -24,7 +24,8 @@ from advdim.attacks.engine.sizes import largest_chunk
 from advdim.attacks.findings import Audit, merged
 from advdim.attacks.strategy.figures import Quantile
 from advdim.data.collection import Photo
-from advdim.data.pixels import as_levels, as_unit
+from advdim.data.pixels import as_levels, as_unit, for_the_eye
+from advdim.data.saving import lossless_suffixes
 from advdim.errors import InputError
 from advdim.jobs.challenging import challenge_rows
 from advdim.jobs.job import Job, job_folder
@@ -106,7 +107,7 @@ def attack_jobs(
     oracle: Callable[..., Any] | None = None,
 ) -> list[Job]:
     """`variant` must tell apart whatever `constraints` and `oracle` do, since functions have no key."""
-    recipe = replace(recipe, customary=False) if constraints else recipe
+    recipe = replace(recipe, levels=subject.levels, customary=recipe.customary and not constraints)
     attack = _Attack(
         bench, work, subject, photos, recipe, purpose, variant, constraints, tuning, save, oracle
     )
@@ -140,9 +141,8 @@ class _Attack:
     def at_once(self) -> int:
         """Attacks in a shard."""
         subject = self.subject
-        values = 3 * math.prod(subject.size or (subject.resolution,) * 2)
         most = CPU_SHARD if subject.device.type == "cpu" else GPU_SHARD
-        return min(most, largest_chunk(values, subject.device))
+        return min(most, largest_chunk(math.prod(subject.shape), subject.device))
 
     @property
     def size(self) -> int:
@@ -301,11 +301,13 @@ def _gallery(
     for place, example in examples.items():
         change = example - as_unit(pixels[place])
         peak = float(np.abs(change).max()) or 1.0
+        shown, brightened = for_the_eye(pixels[place])
         after = attacker.logits(torch.from_numpy(example[None]).to(attacker.device))
         records.append(
             {
                 "file": names[place],
-                "original": as_levels(pixels[place]).tobytes(),
+                "original": as_levels(shown).tobytes(),
+                "brightened": brightened,
                 "change": (change * 127 / peak).round().astype(np.int8).tobytes(),
                 "peak": peak,
                 "fooled_as": int(after.argmax()),
@@ -320,4 +322,8 @@ def example_name(file: str, subject: Subject, target: int | None) -> str:
     photo = re.sub(r"[^\w-]+", "_", Path(file).stem)[:40]
     goal = "" if target is None else f"-to{target}"
     seed = "" if subject.seed is None else f"-seed{subject.seed}"
-    return f"{stem}-{subject.resolution}px{seed}-{photo}-{storage.key_of(file, subject.model)[:8]}{goal}.png"
+    digest, suffix = (
+        storage.key_of(file, subject.model)[:8],
+        lossless_suffixes(subject.shape[0], subject.levels)[0],
+    )
+    return f"{stem}-{subject.resolution}px{seed}-{photo}-{digest}{goal}{suffix}"

@@ -1,5 +1,6 @@
 """Jobs that certify and attack the smoothed model, a shard of images each."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def certify_jobs(
 ) -> list[Job]:
     """In their rows, `radius` and `distance` are 0 where the smoothed model is wrong."""
     size = max(LEAST_SHARD, (CPU_DRAWS if subject.device.type == "cpu" else GPU_DRAWS) // smoothing.draws)
-    size = min(size, largest_chunk(3 * subject.resolution**2, subject.device))
+    size = min(size, largest_chunk(math.prod(subject.shape), subject.device))
 
     def job(start: int) -> Job:
         shard = photos[start : start + size]

@@ -64,7 +64,7 @@ class InProcess:
 def attempt(job: Job) -> Outcome:
     try:
         return job.run()
-    except Exception as error:
+    except Exception as error:  # a job runs the user's model, and its failure must not stop the others
         if not devices.gpu_is_lost():
             return error
         lost = GpuLost(first_line(error))

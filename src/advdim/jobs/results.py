@@ -45,7 +45,7 @@ def publish_examples(
     """Gather the saved examples under `examples/`, and name each in its row."""
     # A later job's example of one name is the smaller.
     by_name = {
-        path.name: path for job in jobs if job.done for path in (job.folder / "examples").glob("*.png")
+        path.name: path for job in jobs if job.done for path in (job.folder / "examples").glob("[!.]*")
     }
     files = list(by_name.values())
     replace_outputs(folder, "examples", [publish(path, folder / "examples" / path.name) for path in files])

@@ -17,17 +17,19 @@ from advdim.attacks.algorithms.registry import Method
 from advdim.attacks.attacker import Attacker
 from advdim.attacks.calls import reaches
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import Audit
 from advdim.attacks.inputs import as_float, check_logits
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import pick
 from advdim.attacks.runner import Columns, Runner
 from advdim.attacks.strategy.figures import Figures, Quantile
 from advdim.attacks.strategy.stages import Scope
-from advdim.bounds.budget import CUSTOMARY, WRONG
+from advdim.bounds.budget import CUSTOMARY, LEVELS, WRONG
 from advdim.bounds.quantile import RATE, RATES
 from advdim.data.codec import through_jpeg
+from advdim.data.pixels import as_levels, from_stored
 from advdim.data.saving import save_exactly
+from advdim.data.viewing import COLORS
 from advdim.errors import InputError
 from advdim.runs.run import SURVIVAL_QUALITY
 
@@ -49,6 +51,7 @@ class AttackSet:
     seed: int = 0
     budgets: tuple[float, ...] = ()  # at which the user has asked for robust accuracy
     customary: bool = True  # a page will give it at its own budgets too
+    levels: int = LEVELS  # of the images' own grid, on which `eight_bit` searches
 
     def figures(self, dimension: int) -> Figures:
         """The budgets to challenge, for images with so many values."""
@@ -185,9 +188,8 @@ def _attack_chunk(
     main = run(left, method=recipe.method, constraints=recipe.constraints)
     extra, grid = {}, None
     if recipe.eight_bit:
-        grid = run(
-            label, method=recipe.method, constraints=replace(recipe.constraints, quantize=True), guide=main
-        )
+        on_the_grid = replace(recipe.constraints, quantize=True, levels=recipe.levels)
+        grid = run(label, method=recipe.method, constraints=on_the_grid, guide=main)
         extra = {"distance_8bit": grid.distance, "mse_8bit": grid.mse(x)}
         # An 8-bit example is a float example too, and now and then it is the smaller.
         smaller = (grid.distance < main.distance) & ~wrong
@@ -226,7 +228,7 @@ def _outcomes(attacker: Attacker, main: Results, grid: Results | None, wrong: Te
         return results.distance.isfinite() & (results.distance > 0) & ~wrong
 
     columns = {"fooled_as": attacker.logits(main.examples).argmax(1).where(made(main), -1)}
-    if grid and grid.examples.shape[1] in (1, 3):
+    if grid and grid.examples.shape[1] in COLORS and grid.constraints.levels == LEVELS:
         levels = through_jpeg((grid.examples * 255).round().to(torch.uint8), SURVIVAL_QUALITY)
         holds = grid.problem.fooled(attacker.logits(as_float(levels, attacker.device)))
         columns["survives_jpeg"] = holds.long().where(made(grid), -1)
@@ -248,11 +250,12 @@ def _save(attacker: Attacker, results: Results, paths: list[Path], wanted: Tenso
     rows = (wanted & results.distance.isfinite() & (results.distance > 0)).nonzero()[:, 0]
     if not len(rows):
         return
-    levels = (results.examples[rows] * 255).round().to(torch.uint8)
+    levels = results.constraints.levels
+    whole = as_levels(results.examples[rows].cpu().numpy(), levels)
     read = np.stack(
-        [save_exactly(paths[row], image) for row, image in zip(rows.tolist(), levels, strict=True)]
+        [save_exactly(paths[row], image) for row, image in zip(rows.tolist(), whole, strict=True)]
     )
-    again, images = results.blank(rows), as_float(torch.from_numpy(read), attacker.device)
+    again, images = results.blank(rows), torch.from_numpy(from_stored(read, levels)).to(attacker.device)
     with attacker.holding(0):
         again.offer(again.rows, images - again.problem.x, passes=1)
     holds = again.distance.isfinite()

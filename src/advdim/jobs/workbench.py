@@ -33,8 +33,9 @@ class Subject:
     probe: Photo  # the same for every shard, so that the order of jobs cannot change a result
     outputs: dict[str, int]  # of each label
     device: torch.device
+    shape: tuple[int, ...]  # of an image: (C, H, W)
+    levels: int  # of the images' own grid
     needs: tuple[Job, ...] = ()
-    size: tuple[int, int] | None = None  # height and width, if they may differ from the resolution
     seed: int | None = None  # of its training, in a study, unless that is the study's first
 
     @property

@@ -32,9 +32,14 @@ def as_classifier(model: Any) -> Classifier:
         classifier.resolution = resolution_of(resolution)
     elif isinstance(resolution, int):
         classifier.resolution = resolution
-    if channels == 1:
-        classifier.channels = 1
+    if type(channels) is int and (channels == 1 or first_convolution_takes(model) == channels):
+        classifier.channels = channels  # elsewhere the word often means a network's width
     return classifier
+
+
+def first_convolution_takes(model: Any) -> int | None:
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    return next((layer.in_channels for layer in layers if isinstance(layer, nn.Conv2d)), None)
 
 
 def adapted(model: Model, probe: Tensor) -> Model:

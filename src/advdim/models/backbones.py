@@ -4,6 +4,7 @@ timm takes as long to import as PyTorch, so only the functions that call it impo
 """
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,24 +64,26 @@ def create_timm(name: str, *, pretrained: bool, **options: Any) -> Any:
         raise InputError(f"Cannot load {name}: {first_line(error)}") from error
 
 
-def preprocessing(network: Any) -> list[nn.Module]:
+def preprocessing(network: Any, bands: int = 3) -> list[nn.Module]:
     """What a timm network's own configuration asks for."""
     config = network.pretrained_cfg
     resize = [Resize(config["input_size"][1:])] if config.get("fixed_input_size") else []
-    return [*resize, Normalize(config["mean"], config["std"])]
+    mean, std = (config[name] if bands == 3 else [fmean(config[name])] for name in ("mean", "std"))
+    return [*resize, Normalize(mean, std)]
 
 
 def build(
-    backbone: str, classes: Sequence[str], resolution: int, *, frozen: bool, pretrained: bool
+    backbone: str, classes: Sequence[str], resolution: int, bands: int = 3, *, frozen: bool, pretrained: bool
 ) -> Classifier:
     """A frozen encoder always comes with its pretrained weights, since checkpoints leave it out."""
     name = BACKBONES.get(backbone, backbone)
+    stem = {} if bands == 3 else {"in_chans": bands}  # timm spreads the pretrained filters over the bands
     if frozen:
-        encoder = create_timm(name, pretrained=True, num_classes=0)
-        network, before = Probe(encoder, encoder.num_features, len(classes)), preprocessing(encoder)
+        encoder = create_timm(name, pretrained=True, num_classes=0, **stem)
+        network, before = Probe(encoder, encoder.num_features, len(classes)), preprocessing(encoder, bands)
     else:
-        network = create_timm(name, pretrained=pretrained, num_classes=len(classes))
-        before = preprocessing(network)
+        network = create_timm(name, pretrained=pretrained, num_classes=len(classes), **stem)
+        before = preprocessing(network, bands)
         # A random head would send noise into the pretrained layers during the first steps.
         # Only its last layer is zeroed: two layers of zeros in a row give each other no gradient.
         for layer in _heads(network).modules():
@@ -88,7 +91,9 @@ def build(
                 for parameter in layer.parameters():
                     nn.init.zeros_(parameter)
     architecture = None if frozen else f"timm:{name}"
-    return Classifier(network, before, classes=classes, resolution=resolution, architecture=architecture)
+    return Classifier(
+        network, before, classes=classes, resolution=resolution, channels=bands, architecture=architecture
+    )
 
 
 def _heads(network: Any) -> nn.Module:

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from advdim import storage
 from advdim.errors import InputError
 from advdim.models import backbones
+from advdim.models.carried import CHECKPOINT_KEY
 from advdim.models.contract import Classifier
 from advdim.models.defenses import behind
 from advdim.models.denoiser import DnCNN
 from advdim.models.jpeg import JPEG
 from advdim.models.own_code import Code, own_backbone, own_defense, sketch
 from advdim.models.weights import load_into, read_weights, unreadable, without_architecture
-from advdim.runs.carried import CHECKPOINT_KEY
 
 FORMAT_VERSION = 2  # only for a network that needs its author's code. Every other one is written as 1
 STEADY_PASSES = 8  # a defense that draws one of a few choices seldom draws the same one so often
@@ -62,6 +62,7 @@ def save_checkpoint(
         "frozen": backbone in backbones.FROZEN,
         "classes": model.classes,
         "resolution": model.resolution,
+        "channels": model.channels,
         "jpeg_quality": front.quality if isinstance(front, JPEG) else None,
         "regime": regime or model.regime,
     }
@@ -79,7 +80,7 @@ def _steady_outputs(model: Classifier) -> list[float] | None:
     """By which to tell later that the same code was named. None if they are random."""
     assert isinstance(model.resolution, int)
     on_cpu = copy.deepcopy(model).cpu()
-    first, *others = (sketch(on_cpu, model.resolution) for _ in range(STEADY_PASSES))
+    first, *others = (sketch(on_cpu, model.resolution, model.channels) for _ in range(STEADY_PASSES))
     return first.tolist() if all(torch.equal(first, other) for other in others) else None
 
 
@@ -87,7 +88,7 @@ def read_metadata(path: Path) -> dict[str, str]:
     try:
         with safe_open(path, "pt") as file:
             return file.metadata() or {}
-    except Exception as error:
+    except (OSError, SafetensorError) as error:
         raise unreadable(path, error) from error
 
 
@@ -118,15 +119,15 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
             f"the model as {','.join(needed.values())} --weights {path}"
         )
     state, own = read_weights(path), dict(zip(needed, code, strict=True))
-    classes, resolution = about["classes"], about["resolution"]
+    classes, resolution, bands = about["classes"], about["resolution"], about.get("channels", 3)
     if "backbone" in own:
-        model = own_backbone(own["backbone"], classes, resolution)
+        model = own_backbone(own["backbone"], classes, resolution, bands)
     else:
         model = backbones.build(
-            about["backbone"], classes, resolution, frozen=about["frozen"], pretrained=False
+            about["backbone"], classes, resolution, bands, frozen=about["frozen"], pretrained=False
         )
     if "defense" in own:
-        model = behind(own_defense(own["defense"], resolution), model)
+        model = behind(own_defense(own["defense"], resolution, bands), model)
     elif about["jpeg_quality"]:
         model = behind(JPEG(about["jpeg_quality"]), model)
     elif denoiser := {name: t for name, t in state.items() if name.startswith(DENOISER_PART)}:
@@ -137,7 +138,7 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
     load_into(model, frozen | state, path)
     if about.get("outputs"):
         trained = torch.tensor(about["outputs"])
-        if not (sketch(model, resolution) - trained).abs().max() <= SAME_OUTPUTS * trained.abs().max():
+        if not (sketch(model, resolution, bands) - trained).abs().max() <= SAME_OUTPUTS * trained.abs().max():
             raise InputError(
                 f"With {' and '.join(one.name for one in code)}, {path} does not give the outputs that it "
                 f"gave after training. Name {','.join(needed.values())} as it was then."

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ type Size = tuple[int, int]  # height, width
 type Resolution = int | Size
 type Preprocess = Callable[[Image.Image, Size], np.ndarray]  # to (C, H, W) in uint8; see recipes.py
 
-DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime", "architecture")
+DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime", "architecture", "file")
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")  # their modules register all that they call
 
 
@@ -49,6 +50,11 @@ class Normalize(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
+
+
+class FlipChannels(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.flip(1)
 
 
 class Resize(nn.Module):
@@ -90,6 +96,7 @@ class Classifier(nn.Module):
 
     `recipe` makes its input from a photo. `notes` are sentences for the report. `regime` is how a study
     trained it. `architecture` is the name under which a library builds the network, such as "timm:resnet18".
+    `file` holds its weights, and may know the photos that it was trained on.
     """
 
     def __init__(
@@ -104,6 +111,7 @@ class Classifier(nn.Module):
         notes: Sequence[str] = (),
         regime: str | None = None,
         architecture: str | None = None,
+        file: Path | None = None,
     ) -> None:
         super().__init__()
         self.before = nn.Sequential(*before)
@@ -115,6 +123,7 @@ class Classifier(nn.Module):
         self.notes = list(notes)
         self.regime = regime
         self.architecture = architecture
+        self.file = file
 
     def rebuilt(self, before: Sequence[nn.Module], network: Model | None = None) -> "Classifier":
         """The same description, with other layers in front, or with another network."""

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advdim import limits
+from advdim.data.pixels import has_channels_last
 from advdim.errors import InputError
 from advdim.models.contract import Classifier, Model, Resize, Resolution, Size, resolution_of, size_of
 
@@ -28,13 +30,14 @@ class Layout:
     rank: int  # 4; 3, with no axis for channels, or none for the batch; 2, flat
     smallest: int = 1  # batch
     largest: int | None = None
+    flat: tuple[int, ...] = ()  # the shape of one flat image
 
     def arranged(self, images: Tensor) -> Tensor:
         """(N, C, H, W) as the model takes it."""
         pixels = images.permute(0, 2, 3, 1).contiguous() if self.channels_last else images
         if self.rank == 3:
             return images[:, 0] if self.channels == 1 else pixels[0]
-        return pixels.flatten(1) if self.rank == 2 else pixels
+        return pixels.reshape(-1, *self.flat) if self.rank == 2 else pixels
 
     @property
     def notes(self) -> list[str]:
@@ -48,21 +51,26 @@ def layout_of(
     """From an input's shape, where all but a positive int is free. `last` is the order of a flat one."""
     sizes = [size if type(size) is int and size > 0 else None for size in shape]
     rank = len(sizes)
+    long = [size for size in sizes[1:] if size != 1]
     if rank == 3 and 3 in (sizes[0], sizes[2]):
         sizes = [1, *sizes]
+    elif len(long) == 1 and long[0] and rank <= 4:  # flat, perhaps with axes of size 1 left over
+        channels, *size = _unflattened(long[0], name, resolution)
+        flat = tuple(size or 1 for size in sizes[1:])
+        return Layout(channels, (size[0], size[1]), last, 2, sizes[0] or 1, sizes[0], flat)
     if len(sizes) == 4:
-        last = sizes[3] in CHANNELS and sizes[1] not in CHANNELS
-        channels, height, width = (sizes[3], *sizes[1:3]) if last else sizes[1:]
+        known = [size or limits.MAX_RESOLUTION for size in sizes[1:]]
+        last = (sizes[3] in CHANNELS and sizes[1] not in CHANNELS) or (
+            bool(sizes[3]) and has_channels_last(known)
+        )
+        bands, height, width = (sizes[3], *sizes[1:3]) if last else sizes[1:]
     elif rank == 3:
-        last, (channels, height, width) = False, (1, *sizes[1:])
-    elif rank == 2 and sizes[1]:
-        channels, height, width = _unflattened(sizes[1], name, resolution)
+        last, (bands, height, width) = False, (1, *sizes[1:])
     else:
-        channels = 0
-    if channels not in (None, *CHANNELS):
-        raise InputError(f"{name} must take gray or RGB images, but takes the shape {tuple(shape)}.")
-    size = (height, width) if height and width else None
-    return Layout(channels or 3, size, last, rank, sizes[0] or 1, sizes[0])
+        raise InputError(f"{name} must take images, but takes the shape {tuple(shape)}.")
+    return Layout(
+        bands or 3, (height, width) if height and width else None, last, rank, sizes[0] or 1, sizes[0]
+    )
 
 
 def _unflattened(count: int, name: object, resolution: Resolution | None) -> tuple[int, int, int]:

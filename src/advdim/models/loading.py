@@ -1,6 +1,5 @@
 """`advdim.load_model`: from a model's name to pixels in and logits out."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,24 +8,24 @@ from typing import Any
 import numpy as np
 
 from advdim.errors import InputError, import_extra
+from advdim.limits import check_resolution
 from advdim.models.adapters import as_classifier as as_classifier
 from advdim.models.checkpoint import load_checkpoint, needs_code
-from advdim.models.contract import Classifier, Levels, Normalize, Resolution, device_of, resolution_of
+from advdim.models.contract import Classifier, Resolution, resolution_of
 from advdim.models.exporting.weights import around, bare_network, exported_description
 from advdim.models.loaders.factory import load_factory
 from advdim.models.loaders.factory import load_function as load_function
 from advdim.models.loaders.huggingface import load_huggingface
 from advdim.models.loaders.keras import load_keras
 from advdim.models.loaders.pt2 import load_pt2
+from advdim.models.normalizing import Statistic, in_bgr, normalized
 from advdim.models.own_code import Code, names_code, own_backbone
-from advdim.models.weights import load_into, read_weights, without_architecture
+from advdim.models.statements import statement_in
+from advdim.models.weights import Weights, load_into, open_weights, read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx, .keras or .safetensors file"
 LIBRARIES = ("timm:", "torchvision:")
-NORMALIZED = "Inside the model, pixels in [0,1] are normalized with"
-UNNORMALIZED = "The model is given pixels in [0,1], with no normalization added."
-
-type Statistic = float | Sequence[float]
+TRAINED_FILES = (".safetensors", ".pt2")  # as a study and `harden` write them
 
 
 def load_model(
@@ -37,6 +36,7 @@ def load_model(
     std: Statistic | None = None,
     resolution: int | Sequence[int] | None = None,
     classes: Sequence[str] | None = None,
+    bgr: bool = False,
 ) -> Classifier:
     """Load a classifier in eval mode, with its own normalization inside.
 
@@ -46,7 +46,7 @@ def load_model(
     or a defense of your own, it is the checkpoint, and `name` is that code, as it was given to the study.
     `mean` and `std`, of pixels in [0,1], replace the model's normalization or give it one. `resolution` is
     the size that it was trained at: one number, or (height, width). `classes` names its outputs, and makes
-    CLIP or SigLIP a zero-shot classifier.
+    CLIP or SigLIP a zero-shot classifier. `bgr` is for a network that takes blue first, as Caffe's do.
     """
     size, names = _checked_resolution(resolution), _checked_names(classes)
     file = Path(weights).expanduser() if weights else None
@@ -56,9 +56,25 @@ def load_model(
         model = load_checkpoint(file, [Code.of(part) for part in parts if callable(part) or names_code(part)])
     elif file and (about := exported_description(file)):
         model = _load_exported(str(name), file, about)
+    elif file:
+        model = _with_checkpoint(
+            str(name), open_weights(file), mean=mean, std=std, resolution=size, classes=names
+        )
     else:
-        model = _load(str(name), file, size, names)
-    return described_by_user(model, mean=mean, std=std, resolution=size, classes=names).eval()
+        model = _load(str(name), None, size, names)
+    source = file or Path(str(name)).expanduser()
+    model.file = source if source.suffix.lower() in TRAINED_FILES else None
+    return described_by_user(model, mean=mean, std=std, resolution=size, classes=names, bgr=bgr).eval()
+
+
+def _with_checkpoint(name: str, weights: Weights, **told: Any) -> Classifier:
+    said = statement_in(weights.entries, weights.path, **told)
+    if names_code(name) and (said.mean or said.std):
+        raise InputError(
+            f"{weights.path} states the mean {said.mean} and the std {said.std}, and {name} may apply "
+            "them itself. If it does, pass --mean 0 --std 1. If not, pass those values."
+        )
+    return said.applied_to(_load(name, weights, told["resolution"] or said.resolution, None), weights.path)
 
 
 def described_by_user(
@@ -68,9 +84,10 @@ def described_by_user(
     std: Statistic | None,
     resolution: int | Sequence[int] | None,
     classes: Sequence[str] | None,
+    bgr: bool = False,
 ) -> Classifier:
     """The same network, with whichever of these are given in place of its own."""
-    model = normalized(model, mean, std)
+    model = normalized(in_bgr(model) if bgr else model, mean, std)
     model.resolution = _checked_resolution(resolution) or model.resolution
     model.classes = _checked_names(classes) or model.classes
     return model
@@ -79,9 +96,11 @@ def described_by_user(
 def _load_exported(name: str, path: Path, about: dict[str, Any]) -> Classifier:
     """`name` builds the network. All else is as the file describes it."""
     if about["factory_takes_classes"]:
-        model = own_backbone(Code.of(name), about["classes"], about["resolution"])
+        model = own_backbone(Code.of(name), about["classes"], about["resolution"], about["input_size"][0])
     elif name.lower().startswith(LIBRARIES):
-        model = _load(name, path, about["network_size"] and resolution_of(about["network_size"]), None)
+        model = _load(
+            name, open_weights(path), about["network_size"] and resolution_of(about["network_size"]), None
+        )
     else:
         model = _load(name, None, None, about["classes"])
     load_into(network := bare_network(model), read_weights(path), path)
@@ -90,7 +109,9 @@ def _load_exported(name: str, path: Path, about: dict[str, Any]) -> Classifier:
     return model
 
 
-def _load(name: str, weights: Path | None, size: Resolution | None, classes: list[str] | None) -> Classifier:
+def _load(
+    name: str, weights: Weights | None, size: Resolution | None, classes: list[str] | None
+) -> Classifier:
     """A loader is imported with its library, which takes seconds, only for a model of its kind."""
     hub, _, rest = name.partition(":")
     path = Path(name).expanduser()
@@ -145,42 +166,4 @@ def _checked_resolution(resolution: int | Sequence[int] | None) -> Resolution | 
     sides = np.atleast_1d(resolution)
     if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (2,)) or sides.min() < 1:
         raise InputError(f"Expected the resolution in pixels, or (height, width); got {resolution!r}.")
-    return resolution_of([sides[0], sides[-1]])
-
-
-def normalized(model: Classifier, mean: Statistic | None, std: Statistic | None) -> Classifier:
-    """The same network with `mean` and `std` in place of its own. Either may be None, to keep its own."""
-    before = list(model.before)
-    place = next((i for i, layer in enumerate(before) if isinstance(layer, Normalize)), len(before))
-    own = before[place] if place < len(before) else Normalize([0.0], [1.0])
-    assert isinstance(own, Normalize)
-    in_levels = any(isinstance(layer, Levels) for layer in before)
-    if mean is not None or std is not None:
-        if in_levels:
-            raise InputError("This model takes uint8 and normalizes inside. Leave out mean and std.")
-        means = own.mean.flatten().tolist() if mean is None else _per_channel("mean", mean, model.channels)
-        stds = own.std.flatten().tolist() if std is None else _per_channel("std", std, model.channels)
-        if min(stds) <= 0:
-            raise InputError(f"std must be positive, got {std}.")
-        if mean is not None and max(means) > 1:
-            raise InputError(f"mean and std are those of pixels in [0,1]: divide {mean} and its std by 255.")
-        own = Normalize(means, stds).to(device_of(model) or "cpu")
-        before[place : place + 1] = [own]
-    result = model.rebuilt(before)
-    result.notes = [note for note in model.notes if not note.startswith((NORMALIZED, UNNORMALIZED))]
-    if place < len(before):
-        result.notes.append(f"{NORMALIZED} {own.extra_repr()}.")
-    else:
-        result.notes.append("The model is given pixels as uint8." if in_levels else UNNORMALIZED)
-    return result
-
-
-def _per_channel(name: str, given: Statistic, channels: int) -> list[float]:
-    try:
-        values = np.asarray(given, float).flatten().tolist()
-    except (TypeError, ValueError):
-        values = []
-    if len(values) not in (1, channels) or not all(map(math.isfinite, values)):
-        count = "one number" if channels == 1 else f"one number or {channels}"
-        raise InputError(f"Expected {name} to be {count}; got {given!r}.")
-    return values
+    return resolution_of([check_resolution(int(side)) for side in (sides[0], sides[-1])])

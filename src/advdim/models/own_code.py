@@ -56,20 +56,20 @@ def _blaming(code: Code, doing: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except Exception as error:  # the user's code may raise anything
         raise InputError(
             f"{code.name} failed {doing}: {type(error).__name__}: {first_line(error)}"
         ) from error
 
 
-def probe_images(resolution: int) -> Tensor:
-    return torch.rand(2, 3, resolution, resolution, generator=torch.Generator().manual_seed(0))
+def probe_images(resolution: int, bands: int) -> Tensor:
+    return torch.rand(2, bands, resolution, resolution, generator=torch.Generator().manual_seed(0))
 
 
-def sketch(module: nn.Module, resolution: int) -> Tensor:
+def sketch(module: nn.Module, resolution: int, bands: int) -> Tensor:
     """A few random projections of what a module on the CPU makes of the probe images."""
     with torch.no_grad(), evaluating(module):
-        outputs = module(probe_images(resolution)).flatten().float()
+        outputs = module(probe_images(resolution, bands)).flatten().float()
     return torch.randn(SKETCH, len(outputs), generator=torch.Generator().manual_seed(0)) @ outputs
 
 
@@ -87,7 +87,7 @@ class OwnNetwork(nn.Module):
         return self.built(images)
 
 
-def _built(code: Code, classes: int, resolution: int) -> nn.Module:
+def _built(code: Code, classes: int, resolution: int, bands: int) -> nn.Module:
     with _blaming(code, f"when called with the number of classes, {classes}"):
         sized = "resolution" in _signature(code.function).parameters
         module = code.function(classes, **{"resolution": resolution} if sized else {})
@@ -98,7 +98,7 @@ def _built(code: Code, classes: int, resolution: int) -> nn.Module:
         )
     switch_off_hub_kernels(module)
     with _blaming(code, f"on images of {resolution} px"), torch.no_grad(), evaluating(module):
-        shape = tuple(Classifier(module.to(CPU))(probe_images(resolution)).shape)
+        shape = tuple(Classifier(module.to(CPU))(probe_images(resolution, bands)).shape)
     if shape != (2, classes):
         raise InputError(
             f"Expected scores of shape (2, {classes}) from {code.name} for 2 images, got {shape}."
@@ -106,16 +106,16 @@ def _built(code: Code, classes: int, resolution: int) -> nn.Module:
     return module
 
 
-def own_backbone(code: Code, classes: Sequence[str], resolution: int) -> Classifier:
+def own_backbone(code: Code, classes: Sequence[str], resolution: int, bands: int = 3) -> Classifier:
     """It is built twice: what comes out the same both times is pretrained, or constant."""
-    module, other = (_built(code, len(classes), resolution) for _ in range(2))
+    module, other = (_built(code, len(classes), resolution, bands) for _ in range(2))
     pairs = [(name, p, other.get_parameter(name)) for name, p in module.named_parameters() if p.requires_grad]
     random = {name.rpartition(".")[0] for name, p, q in pairs if not torch.equal(p, q)}
     layers = random or {pairs[-1][0].rpartition(".")[0]}
     if any(p is q for p, q in zip(module.parameters(), other.parameters(), strict=True)):
         module = copy.deepcopy(module)  # or one network would start from where the last one's training ended
     fresh = [name for name, *_ in pairs if name.rpartition(".")[0] in layers]
-    return Classifier(OwnNetwork(module, fresh), classes=classes, resolution=resolution)
+    return Classifier(OwnNetwork(module, fresh), classes=classes, resolution=resolution, channels=bands)
 
 
 class OwnDefense(nn.Module):
@@ -127,7 +127,7 @@ class OwnDefense(nn.Module):
         return self.layer(images.contiguous())  # training's own layout would break a `view`
 
 
-def own_defense(code: Code, resolution: int) -> OwnDefense:
+def own_defense(code: Code, resolution: int, bands: int = 3) -> OwnDefense:
     """`code` is a module or a function from images to images, or makes one when called with nothing."""
     layer = code.function
     with _blaming(code, "as a defense"):
@@ -135,7 +135,7 @@ def own_defense(code: Code, resolution: int) -> OwnDefense:
             layer = layer()
         defense = OwnDefense(copy.deepcopy(layer) if isinstance(layer, nn.Module) else layer).to(CPU).eval()
     with _blaming(code, f"on images of {resolution} px"), torch.no_grad(), devices.seeded(0, CPU):
-        output = defense(probe_images(resolution))
+        output = defense(probe_images(resolution, bands))
     if not (torch.is_tensor(output) and output.is_floating_point() and output.ndim == 4):
         got = (
             f"{output.dtype} of shape {tuple(output.shape)}"

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from advdim.models.adapters import adapted
-from advdim.models.contract import Model, as_logits, device_of, evaluating, in_float32, scores_of
+from advdim.models.adapters import adapted, first_convolution_takes
+from advdim.models.contract import Classifier, Model, as_logits, device_of, evaluating, in_float32, scores_of
 
 BATCH = 16
 
@@ -20,15 +20,20 @@ def clean_logits(model: Model, images: Tensor, device: torch.device | None = Non
     return torch.cat([as_logits(*batch).cpu() for batch in scores])
 
 
-def takes_gray(model: Model, size: Sequence[int]) -> bool:
-    """It says so, or it starts with a convolution of one channel and does not make photos gray itself."""
-    if getattr(model, "channels", None) == 1:
+def channels_for(model: Model, size: Sequence[int], bands: int = 3) -> int:
+    """How many to give it, of images with so many `bands`. Gray and RGB images count as 3."""
+
+    def takes(channels: int) -> bool:
+        try:
+            clean_logits(model, torch.zeros(1, channels, *size))
+        except (RuntimeError, ValueError, AssertionError, IndexError):
+            return False
         return True
-    layers = model.modules() if isinstance(model, nn.Module) else ()
-    if next((layer.in_channels for layer in layers if isinstance(layer, nn.Conv2d)), None) != 1:
-        return False
-    try:
-        clean_logits(model, torch.zeros(1, 3, *size))
-    except (RuntimeError, ValueError, AssertionError):
-        return True
-    return False
+
+    stated = getattr(model, "channels", 3)
+    if stated == 1 or (stated != 3 and isinstance(model, Classifier)):
+        return stated
+    if bands != 3 and takes(bands):
+        return bands
+    first = first_convolution_takes(model)  # it may make photos gray itself
+    return first if first and first != 3 and not takes(3) and takes(first) else 3

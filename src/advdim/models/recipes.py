@@ -1,7 +1,8 @@
 """From a photo to a model's input, by the resize, crop and interpolation of the library that owns it.
 
 A recipe is called with a PIL image and a size, and returns (C, H, W) in uint8, in RGB order. At the model's
-own size these are its owner's pixels; at another, the same steps are scaled. `str` describes a recipe for
+own size these are its owner's pixels; at another, the same steps are scaled. A deeper image comes one band at
+a time, in the mode F, and goes back as float32. `str` describes a recipe for
 the report, and `repr` identifies it. A recipe imports its library when it is called, since most runs
 need none of them.
 """
@@ -16,12 +17,13 @@ import torch
 from PIL import Image
 
 from advdim.data.preprocessing import planes, resized
+from advdim.errors import InputError
 from advdim.models.contract import Size
 
 
 def _with_channels(image: Image.Image, channels: int) -> Image.Image:
     mode = "L" if channels == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+    return image if image.mode in (mode, "F") else image.convert(mode)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,10 @@ class ProcessorRecipe:
     bgr: bool
 
     def __call__(self, image: Image.Image, size: Size) -> np.ndarray:
+        if image.mode == "F":
+            raise InputError(
+                "A Hugging Face processor would cut these images to 8 bits. Give --fit or --transform."
+            )
         scaled = {
             name: self._scaled(dict(own), size)
             for name in ("size", "crop_size", "pad_size")

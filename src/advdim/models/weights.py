@@ -7,7 +7,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from advdim.errors import InputError, first_line
+from advdim.models.contract import Classifier
+from advdim.models.statements import statement_in
 
 # Those that timm loads. Other names are not safe: MMEngine keeps its raw weights in "ema_state_dict".
 EMA_ENTRIES = ("state_dict_ema", "model_ema")
@@ -26,6 +28,7 @@ EMA_PREFIX = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 BOOKKEEPING = re.compile(
     r"loss|criterion|metric|class_weight|(?<![a-z])acc|n_averaged$|(^|\.)(step|initted)$"
 )
+NORMALIZER = re.compile(r"(?:^|\.)norm\w*\.(?:new_)?(mean|std)$")  # as MadryLab's robustness saves it
 # Before PyTorch 1.6 a checkpoint began with this pickled number, and earlier still it was a tar file.
 OLD_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
 TAR_MAGIC, TAR_MAGIC_AT = b"ustar", 257
@@ -43,6 +46,8 @@ class Weights:
     source: str = ""  # the part of the file that `state` came from
     ema: bool = False
     passed_over: tuple[str, ...] = ()  # other entries that are named like an average
+    entries: Mapping[Any, Any] = field(default_factory=dict)  # all that lies beside the weights
+    statistics: dict[str, Tensor] = field(default_factory=dict)  # of a layer in front of the network
 
     @property
     def note(self) -> str:
@@ -68,15 +73,16 @@ class Weights:
         # Half will do, so that a file with another head is found and then refused for what it lacks.
         copies = [prefix for prefix in prefixes if found[prefix] == max(found.values()) > len(needed) / 2]
         chosen = [prefix for prefix in copies if EMA_PREFIX.search(prefix)] or copies
-        if len(chosen) > 1:
+        if any(not self._same_network(chosen[0], other, needed) for other in chosen[1:]):
             raise InputError(f"{self.path} holds several networks, under {chosen}. Save the one to measure.")
-        prefix = chosen[0] if chosen else ""
+        prefix = min(chosen, key=len, default="")
         extra = [
             key
             for key in self.state
             if not any(key.startswith(p) and key.removeprefix(p) in names for p in copies)
         ]
-        unused = {key for key in extra if BOOKKEEPING.search(key)}
+        layer = {key: match[1] for key in extra if (match := NORMALIZER.search(key))}
+        unused = {key for key in extra if BOOKKEEPING.search(key) or key in layer}
         if outside := [
             key for key in extra if key not in unused and not key.startswith(tuple(copies or [""]))
         ]:
@@ -91,7 +97,19 @@ class Weights:
             if key.startswith(prefix) and key not in unused and not key.startswith(others)
         }
         source = ".".join(filter(None, [self.source, prefix.rstrip(".")]))
-        return replace(self, state=state, source=source, ema=self.ema or bool(EMA_PREFIX.search(prefix)))
+        ema, statistics = (
+            self.ema or bool(EMA_PREFIX.search(prefix)),
+            {name: self.state[key] for key, name in layer.items()},
+        )
+        return replace(self, state=state, source=source, ema=ema, statistics=statistics)
+
+    def _same_network(self, first: str, second: str, names: Collection[str]) -> bool:
+        pairs = ((self.state.get(first + name), self.state.get(second + name)) for name in names)
+        return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
+
+    def behind_its_layer(self, model: Classifier) -> Classifier:
+        """`model` with the normalization that was saved in front of the network, if one was."""
+        return statement_in(self.statistics, self.path).applied_to(model, self.path)
 
 
 def unreadable(path: Path, error: BaseException) -> InputError:
@@ -195,6 +213,7 @@ def open_weights(path: Path) -> Weights:
             for key, value in top.items()
             if EMA_PREFIX.search(str(key)) and isinstance(value, Mapping) and key not in entries
         ),
+        top if entries else {},
     )
 
 

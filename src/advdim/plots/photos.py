@@ -18,7 +18,7 @@ def show(axes: Axes, pixels: np.ndarray, title: str) -> None:
     axes.set_axis_off()
 
 
-def photos_figure(images: np.ndarray, titles: Sequence[str]) -> Figure:
+def photos_figure(images: Sequence[np.ndarray], titles: Sequence[str]) -> Figure:
     with style.applied():
         figure, axes = style.panels(len(images), columns=style.MOST_COLUMNS, height=2.0)
         for panel, pixels, title in zip(axes, images, titles, strict=True):

@@ -37,7 +37,8 @@ def _preprocessing(about: dict[str, Any], settings: dict[str, Any]) -> str:
             "resized whole" if settings["fit"] == "squash" else "cropped to its central square and resized"
         )
         kernel = "bicubically" if settings["method"] == "pca-box" else "bilinearly"
-        return f"Each original was {shape}, {kernel} with antialiasing, and rounded to 8 bits."
+        bits = about["levels"].bit_length()
+        return f"Each original was {shape}, {kernel} with antialiasing, and rounded to {bits} bits."
     oblong = [f"{r} px stands for {h}x{w}" for r, (h, w) in about["sizes"].items() if h != w]
     return f"Preprocessing: {about['preprocessing']}" + f" {', '.join(oblong)} (height x width)." * bool(
         oblong

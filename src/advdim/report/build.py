@@ -6,15 +6,18 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from advdim import storage
 from advdim.errors import InputError, first_line, suggestion
 from advdim.plots import style
+from advdim.plots.notebook import as_html
 from advdim.progress import bar, say
 from advdim.report import account, comparison, formats, hardening, localization, methods, robustness, subspace
 from advdim.report.blocks import Plot, Report, Table
+from advdim.runs import run as stored
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
 from advdim.runs.verdict import sentence
 
@@ -44,15 +47,34 @@ def report_of(run: Run) -> Report:
     return report
 
 
-def figure_of(run: Run, name: str | None) -> Figure:
-    blocks = (block for section in report_of(run).sections for block in section.blocks)
-    plots = {block.name: block for block in blocks if isinstance(block, Plot)}
-    if not plots:
-        raise InputError(f"{run.folder} has no results to draw.")
-    if name is not None and name not in plots:
-        raise InputError(f"Unknown figure {name!r}. {suggestion(name, plots)}")
-    with style.applied():
-        return plots[name or next(iter(plots))].draw()
+class Reported(Run):
+    """A run as its user gets it, which can show itself."""
+
+    def to_frame(self) -> pd.DataFrame:
+        """The main results, a row for each network. `samples` has a row for each image."""
+        return pd.DataFrame(report_of(self).results.get("results", []))
+
+    def plot(self, name: str | None = None) -> Figure:
+        """The report's first figure, or the one that is saved as figures/`name`.png."""
+        blocks = (block for section in report_of(self).sections for block in section.blocks)
+        plots = {block.name: block for block in blocks if isinstance(block, Plot)}
+        if not plots:
+            raise InputError(f"{self.folder} has no results to draw.")
+        if name is not None and name not in plots:
+            raise InputError(f"Unknown figure {name!r}. {suggestion(name, plots)}")
+        with style.applied():
+            return plots[name or next(iter(plots))].draw()
+
+    def _repr_html_(self) -> str:
+        heading, *rows = self.summary.get("short_table") or [[]]
+        notes = map(" ".join, self.summary.get("plain_words", {}).items())
+        lines = [sentence(self.summary), self.summary.get("answer"), *notes, f"Report: {self.report}"]
+        return as_html("\n".join(filter(None, lines)), pd.DataFrame(rows, columns=heading))
+
+
+def open_run(folder: str | Path) -> Reported:
+    """Read a run folder of any release."""
+    return Reported(**vars(stored.open_run(folder)))
 
 
 def write_report(run: Run) -> Run:
@@ -95,7 +117,7 @@ def _write(run: Run, report: Report) -> Run:
         results["plain_words"] = {n.question: "\n  ".join([n.words, *n.commands]) for n in report.notes}
     if report.terminal:
         results["short_table"] = [list(report.terminal.columns), *report.terminal.cells()]
-    run = replace(run, summary=run.summary | plain(results))
+    run = Reported(run.folder, run.summary | plain(results), run.tables)
     write_summary(run.folder, run.summary)
     return run
 

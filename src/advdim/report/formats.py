@@ -148,6 +148,8 @@ def to_csv(table: Table) -> str:
 
 
 def escape_latex(words: str) -> str:
+    """A control character is spelled out, since TeX rejects it."""
+    words = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], words)
     return re.sub("|".join(map(re.escape, LATEX)), lambda match: LATEX[match[0]], words)
 
 

@@ -48,7 +48,7 @@ def gallery_figure(
         )
         show(
             right,
-            original + row["peak"] * change,
+            original + row["brightened"] * row["peak"] * change,
             f"Adversarial\n{style.literal(names[row['fooled_as']].split(',')[0], 30)}",
         )
     return figure

@@ -139,8 +139,13 @@ def _looks(row: Row) -> str:
     return marked(looks, row["loose"])
 
 
-def _how_large(known: pd.DataFrame, rows: pd.DataFrame, norm: str) -> Note:
+def _how_large(known: pd.DataFrame, rows: pd.DataFrame, norm: str, levels: int) -> Note:
     words = f"In an image file, a pixel's brightness in each color runs from 0 to {LEVELS}. "
+    if levels != LEVELS:
+        steps = levels / LEVELS
+        words = (
+            f"These files run from 0 to {levels:,}, so a level of {LEVELS} is {steps:.0f} of their steps. "
+        )
     if known["named"].any():
         most = _each(known, _size_at(curves.RATE, "distance", rows, norm))
         other = f"Fooling 90% of the photos that a model gets right takes {most}."
@@ -169,6 +174,11 @@ def _survival(known: pd.DataFrame, rows: pd.DataFrame, norm: str, summary: dict[
     )
     sparse = norm == "l2" and (sizes(attacked, norm, "distance_8bit") < 1).mean() >= curves.RATE
     words += ": some pixels change by a whole level, and the rest stay." if sparse else "."
+    if summary["data"]["levels"] != LEVELS:
+        return Note(
+            title,
+            f"Kept on the files' own levels, the change that fools 90% takes {size}. JPEG holds 8 bits only.",
+        )
     if "survives_jpeg" not in rows or attacked["survives_jpeg"].isna().all():
         return Note(title, f"{words} JPEG was not tried in this run.")
 
@@ -239,7 +249,7 @@ def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
         )
         return [Note("What does it mean?", words)]
     return [
-        _how_large(known, rows, norm),
+        _how_large(known, rows, norm, summary["data"]["levels"]),
         _survival(known, rows, norm, summary),
         _meaning(known, summary),
         _next(known, summary),

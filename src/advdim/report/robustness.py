@@ -170,6 +170,8 @@ def _examples(run: Run) -> Section | None:
     data = run.summary["data"]
     draw = partial(gallery_figure, run.tables["gallery"], run.samples, data["classes"], data.get("sizes", {}))
     caption = "The first correctly classified images of the sample, with the smallest change found for each."
+    if (run.tables["gallery"]["brightened"] > 1).any():
+        caption += " Images that use only a part of their file's range are shown brighter."
     shown = curves.untargeted(run.samples).merge(run.tables["gallery"][curves.NETWORK].drop_duplicates())
     return Section("Examples", [Plot("gallery", with_mark(caption, shown), draw)])
 

@@ -129,7 +129,7 @@ class _Comparison:
             ("baseline_robustness", "typical", SAME_TYPICAL, f"the typical photo's {norm} distance"),
             ("baseline_at_90", "ratio", SAME_PHOTO, f"the {norm} distance that fools 90%"),
         ):
-            ratio = Estimate(*(ratios[key + end] for end in ("", "_low", "_high")))
+            ratio = Estimate(ratios[key], ratios[f"{key}_low"], ratios[f"{key}_high"])
             yield self.ratio(name, what, ratio, kept * slack, len(old), loose=loose)
         yield from self.weakest_class(pairs, loose=loose)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from advdim import storage
 from advdim.data.collection import Collection, Photo
 from advdim.errors import InputError, first_line
-from advdim.runs.carried import described_in, splits_by, tag
+from advdim.models.carried import described_in, splits_by, tag
 from advdim.runs.run import SUMMARY
 from advdim.settings.common import REGIMES
 

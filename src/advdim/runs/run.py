@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,9 +18,6 @@ from advdim.errors import InputError, first_line
 from advdim.runs.redaction import redacted
 from advdim.runs.upgrade import upgraded
 from advdim.runs.verdict import sentence
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
@@ -72,29 +69,9 @@ class Run:
             )
         return parts
 
-    def to_frame(self) -> pd.DataFrame:
-        """The main results, a row for each network. `samples` has a row for each image."""
-        from advdim.report.build import report_of
-
-        return pd.DataFrame(report_of(self).results.get("results", []))
-
-    def plot(self, name: str | None = None) -> "Figure":
-        """The report's first figure, or the one that is saved as figures/`name`.png."""
-        from advdim.report.build import figure_of
-
-        return figure_of(self, name)
-
     def __repr__(self) -> str:
         parts = (sentence(self.summary), self.summary.get("answer"), f"Report: {self.report}")
         return " ".join(filter(None, parts))
-
-    def _repr_html_(self) -> str:
-        from advdim.plots.notebook import as_html
-
-        heading, *rows = self.summary.get("short_table") or [[]]
-        lines = [self.summary.get("answer", ""), *map(" ".join, self.summary.get("plain_words", {}).items())]
-        lines = list(filter(None, [sentence(self.summary), *lines]))
-        return as_html("\n".join([*lines, f"Report: {self.report}"]), pd.DataFrame(rows, columns=heading))
 
 
 def replace_outputs(draft: Path, group: str, written: list[Path]) -> None:

@@ -21,6 +21,10 @@ Tables = dict[str, pd.DataFrame]
 def upgraded(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], Tables]:
     """With `challenged` for each network, and `loose` for each row of an attack."""
     summary = _with_its_release(summary)
+    if "data" in summary:
+        summary = summary | {"data": {"levels": 255} | summary["data"]}
+    if "gallery" in tables and "brightened" not in tables["gallery"]:
+        tables = tables | {"gallery": tables["gallery"].assign(brightened=1.0)}
     if "pairs" in tables:  # a comparison keeps no findings that could tell
         flags = {flag: False for flag in ("loose_first", "loose_second") if flag not in tables["pairs"]}
         return summary, tables | {"pairs": tables["pairs"].assign(**flags)}

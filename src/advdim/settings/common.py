@@ -1,41 +1,29 @@
 """The settings that several workflows share."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
     model_validator,
 )
 
-from advdim.errors import InputError, choose, suggestion
+from advdim.errors import InputError
 from advdim.limits import check_resolution
-from advdim.settings.typed import as_items, as_numbers, with_sizes
+from advdim.settings.declaring import Count, Fraction, Listed, Positive, Settings, lowered, one_of, option
+from advdim.settings.typed import as_numbers, with_sizes
 
 REGIMES = ("standard", "adversarial", "jpeg", "denoise")
 METHODS = ("auto", "pgd", "simba", "square", "hopskipjump")
 OUTSIDE = "outside"  # stands for an attack that was passed as an object
 
 
-def one_of(what: str, *names: str) -> Any:
-    return AfterValidator(lambda given: choose(what, given, names))
+ON_THE_GRID = "Also search among images on the files' own levels. On by default in measure."
 
-
-def lowered(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-Listed = BeforeValidator(as_items)
-Distinct = AfterValidator(lambda items: list(dict.fromkeys(items)))
+Fit = Annotated[str, one_of("fit", "squash", "crop")]
 Statistic = Annotated[list[float], BeforeValidator(as_numbers), Field(min_length=1)]  # for each channel
-Count = Annotated[int, Field(ge=1)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Resolutions = Annotated[
     list[Annotated[int, AfterValidator(check_resolution)]],
     Listed,
@@ -44,33 +32,22 @@ Resolutions = Annotated[
 ]
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        values = {}
-        for key, value in given.items():
-            name = key.strip().lower().replace("-", "_")
-            if name not in cls.model_fields:
-                raise InputError(f"Unknown setting {key!r}. {suggestion(name, cls.model_fields)}")
-            if name in values:
-                raise InputError(f"The setting {name!r} is given twice.")
-            values[name] = value
-        return values
+class Seeded(Settings):
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = option(0, "N", "Decides samples, splits and training.")
 
 
-class Common(Settings):
+class Placed(Seeded):
+    out: str | None = option(None, "DIR", "The run folder. By default a folder under runs/.")
+    device: str = option("auto", "NAME", "cpu, cuda, cuda:1 and so on, or auto for a GPU if there is one.")
+
+
+class Common(Placed):
     images: Annotated[str, Field(min_length=1)]
-    out: str | None = None
-    resolutions: Resolutions | None = None
-    fit: Annotated[str, one_of("fit", "squash", "crop")] = "squash"
-    label_column: Annotated[str | None, BeforeValidator(str)] = None
-    device: str = "auto"
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    resolutions: Resolutions | None = option(None, "64,128", "Image sizes in px.")
+    fit: Fit = option("squash", "squash|crop", "Resize the whole photo, or its central square.")
+    label_column: Annotated[str | None, BeforeValidator(str)] = option(
+        None, "NAME", "The column of a label file that holds the class."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -83,16 +60,28 @@ class Common(Settings):
 
 
 class Attacking(Common):
-    limit: Count | None = None  # images attacked
-    targets: Annotated[Literal["all"] | Count | None, BeforeValidator(lowered)] = None
-    method: Annotated[str, one_of("method", *METHODS)] = "auto"
-    norm: Annotated[str, one_of("norm", "l2", "linf", "l1", "l0")] = "l2"
-    effort: Annotated[str, one_of("effort", "quick", "default", "thorough")] = "default"
-    step: Annotated[Positive | Literal["tune"] | None, BeforeValidator(lowered)] = None  # of PGD
-    queries: Count | None = None  # of a black-box attack
-    compare_pgd: bool = False
-    eight_bit: bool = False
-    save_examples: bool = False
+    limit: Count | None = option(None, "N", "Attack a seeded sample of N images, stratified by class.")
+    targets: Annotated[Literal["all"] | Count | None, BeforeValidator(lowered)] = option(
+        None, "all|N", "Also attack toward every class (at most 40), or toward a seeded sample of N."
+    )
+    method: Annotated[str, one_of("method", *METHODS)] = option(
+        "auto", "NAME", f"One of {', '.join(METHODS)}."
+    )
+    norm: Annotated[str, one_of("norm", "l2", "linf", "l1", "l0")] = option(
+        "l2", "NAME", "l2, linf, l1 or l0. A budget must name it."
+    )
+    effort: Annotated[str, one_of("effort", "quick", "default", "thorough")] = option(
+        "default", "NAME", "quick, default or thorough."
+    )
+    step: Annotated[Positive | Literal["tune"] | None, BeforeValidator(lowered)] = option(
+        None, "SIZE|tune", "PGD's step (default 0.01), or tune it on other images."
+    )
+    queries: Count | None = option(None, "N", "Budget for each image, for a black-box method.")
+    compare_pgd: bool = option(
+        False, None, "Also run the paper's PGD, and show how far it overstates robustness."
+    )
+    eight_bit: bool = option(False, None, ON_THE_GRID, "--8bit/--no-8bit")
+    save_examples: bool = option(False, None, "Write verified examples as image files.")
 
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
@@ -107,17 +96,40 @@ class Attacking(Common):
         return self
 
 
-class OfModel(Attacking):
+class Described(Settings):
+    """What a user can say of a model."""
+
+    weights: str | None = option(None, "FILE", "Local weights for timm:NAME, torchvision:NAME or a factory.")
+    classes: Annotated[list[str], Listed] | None = option(
+        None, "A,B|FILE", "The model's classes in the order of its outputs; zero-shot for CLIP."
+    )
+    mean: Statistic | None = option(
+        None, "R,G,B", "The model's normalization, for pixels in [0,1]. By default its own."
+    )
+    std: Statistic | None = option(None, "R,G,B", "See --mean. A fraction such as 1/255 works too.")
+    bgr: bool = option(False, None, "The network takes blue first, as Caffe's do. --mean stays in RGB order.")
+
+
+class OfModel(Described, Attacking):
+    TRAINS: ClassVar[bool] = False  # then it must see that a test photo is a training photo too
+
     model: str
-    weights: str | None = None
-    classes: Annotated[list[str], Listed] | None = None  # the model's, in order; or a file of them
-    split: Annotated[str, one_of("split", "train", "validation", "test", "all")] | None = None
-    allow_chance: bool = False
-    fit: Annotated[str, one_of("fit", "squash", "crop")] | None = None  # type: ignore[assignment]
+    resolutions: Resolutions | None = option(
+        None, "64,128", "Image sizes in px, or height x width as in 48x64. By default the model's own."
+    )
     sizes: list[tuple[int, int]] | None = None  # those of the resolutions that were given as height x width
-    mean: Statistic | None = None
-    std: Statistic | None = None
-    transform: str | None = None
+    split: Annotated[str, one_of("split", "train", "validation", "test", "all")] | None = option(
+        None, "NAME", "train, validation, test or all. By default test, where IMAGES has splits."
+    )
+    fit: Fit | None = option(  # type: ignore[assignment]
+        None,
+        "squash|crop",
+        "Resize the whole photo, or its center. By default the model's recipe, or squash.",
+    )
+    transform: str | None = option(
+        None, "file.py:function", "Your own resize: from an image to pixels in [0,1]."
+    )
+    allow_chance: bool = option(False, None, "Go on even if accuracy is near chance.")
 
     @model_validator(mode="before")
     @classmethod
@@ -134,32 +146,54 @@ class OfModel(Attacking):
 class Denoiser(Settings):
     """Sizes left out follow the device: the published 17 x 64 on a GPU, and 8 x 32 on a CPU."""
 
-    weights: str | None = None
+    weights: str | None = option(
+        None, "FILE", "DnCNN weights. Without them a denoiser is trained.", "--denoiser"
+    )
     depth: Annotated[int, Field(ge=3)] | None = None
     width: Count | None = None
     steps: Count | None = None
     noise: Positive = 25.0
 
 
-Quality = Annotated[int, Field(ge=1, le=100)]
+class Defending(Settings):
+    jpeg_quality: Annotated[int, Field(ge=1, le=100)] = option(75, "N", "Of the JPEG defense.")
+    denoiser: Denoiser = Denoiser()
 
 
-class Scalable(Common):
-    # The address of a Ray cluster. True and "local" start one on this machine.
+class Scalable(Placed):
+    # True and "local" start a cluster on this machine.
     ray: Annotated[str | None, BeforeValidator(lambda given: "local" if given is True else given or None)] = (
-        None
+        option(
+            None, "[ADDRESS]", "Run the jobs on Ray: on this machine, or on the cluster at HOST:PORT or auto."
+        )
     )
 
 
 class Gating(Settings):
-    fail_under: Positive | None = None
-    min_accuracy: Fraction | None = None
-    min_class_accuracy: Fraction | None = None
-    min_robust_accuracy: Fraction | None = None  # at each of the run's budgets
-    min_certified_accuracy: Fraction | None = None  # of the smoothed model, likewise
-    baseline: Annotated[str, Field(min_length=1)] | None = None  # a run folder
-    max_drop: Annotated[float, Field(ge=0, lt=1)] = 0.01  # against it: one photo in a hundred
-    allow_black_box: bool = False
+    fail_under: Positive | None = option(
+        None, "MSE", "Gate: MSE90 over all photos must be at least this at every resolution."
+    )
+    min_accuracy: Fraction | None = option(
+        None, "SHARE", "Gate: accuracy must be at least this, such as 0.9."
+    )
+    min_class_accuracy: Fraction | None = option(
+        None, "SHARE", "Gate: the accuracy of every class must be at least this."
+    )
+    min_robust_accuracy: Fraction | None = option(
+        None, "SHARE", "Gate: robust accuracy must be at least this at every budget of --eps."
+    )
+    min_certified_accuracy: Fraction | None = option(
+        None, "SHARE", "Gate: with --certify, at least this must be certified at every --eps."
+    )
+    baseline: Annotated[str, Field(min_length=1)] | None = option(
+        None, "RUN", "Gate: accuracy, and robustness in --norm, must be no worse than in this run."
+    )
+    max_drop: Annotated[float, Field(ge=0, lt=1)] = option(
+        0.01, "SHARE", "The loss against --baseline that is accepted."
+    )
+    allow_black_box: bool = option(
+        False, None, "Let a gate judge a model with no gradient, on loose distances."
+    )
 
     @property
     def gates_distance(self) -> bool:
@@ -179,28 +213,13 @@ class Gating(Settings):
 class Selecting(Common):
     """Which photos make a data set."""
 
-    preset: Annotated[str, one_of("preset", "food30", "vegseed", "resynthdb")] | None = None
-    classes: Annotated[list[str], Listed] | None = None
-    per_class: Count | None = None
-    download: bool = False
+    preset: Annotated[str, one_of("preset", "food30", "vegseed", "resynthdb")] | None = option(
+        None, "NAME", "The layout of one of the paper's sets: food30, vegseed or resynthdb."
+    )
+    classes: Annotated[list[str], Listed] | None = option(None, "A,B", "Use only these classes.")
+    per_class: Count | None = option(None, "N", "Use a seeded sample of N photos from each class.")
+    download: bool = option(False, None, "With the preset food30, fetch Food-101 into IMAGES.")
 
 
-def validated[T: BaseModel](kind: type[T], values: dict[str, Any]) -> T:
-    """Settings from `values`, where None means the default."""
-    try:
-        return kind.model_validate({key: value for key, value in values.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        if cause := problem.get("ctx", {}).get("error"):
-            raise InputError(str(cause)) from error
-        name = ".".join(part for part in problem["loc"] if isinstance(part, str) and part.isidentifier())
-        if problem["type"] == "missing":
-            raise InputError(f"The setting {name!r} is missing.") from error
-        expected = " or ".join(
-            dict.fromkeys(
-                e["msg"].removeprefix("Input should be ")
-                for e in error.errors()
-                if e["loc"][:1] == problem["loc"][:1]
-            )
-        )
-        raise InputError(f"{name}: expected {expected}, got {problem['input']!r}.") from error
+class DatasetSettings(Selecting):
+    FIXED = ("device",)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from advdim.errors import InputError
-from advdim.settings.common import Settings, validated
+from advdim.settings.declaring import Settings, validated
 from advdim.storage import read_text
 
 RECORD = "record"  # the table in a run's own file that says how it was run, and holds no setting

@@ -12,8 +12,8 @@ from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.sizes import batch_sizes
 from advdim.attacks.engine.stepping import Network
-from advdim.attacks.engine.verification import LineSearch, Verifier
 from advdim.attacks.goal import Goal, Problem
+from advdim.attacks.judging.verification import LineSearch, Verifier
 from advdim.smoothing.settings import Smoothing
 from advdim.smoothing.votes import Voting
 

@@ -39,6 +39,8 @@ def from_memory(images: Any, settings: Common) -> AbstractContextManager["Collec
     """None for a path, which a preset may have to list in its own way."""
     if isinstance(images, str | Path):
         return nullcontext()
+    from advdim.data.images import Images
     from advdim.data.spooling import listed
 
+    images = images.for_training() if isinstance(images, Images) else images
     return listed(images, label_column=settings.label_column)

@@ -11,20 +11,21 @@ from torch import Tensor, nn
 
 from advdim import devices, storage
 from advdim.errors import InputError, first_line
-from advdim.loading import load_images
 from advdim.models.adapters import adapted, as_classifier
+from advdim.models.carried import CarriedSplit
 from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Logits, as_logits, evaluating, in_float32, size_of
 from advdim.models.exporting.graphs import WRITERS
 from advdim.models.exporting.weights import around, bare_network, exported_description, save_weights
 from advdim.models.jpeg import JPEG
-from advdim.models.loading import Statistic, described_by_user, load_model
+from advdim.models.loading import described_by_user, load_model
+from advdim.models.normalizing import Statistic
 from advdim.models.own_code import CPU, OwnDefense
-from advdim.models.predicting import takes_gray
+from advdim.models.predicting import channels_for
 from advdim.models.recipes import CropRecipe
 from advdim.models.weights import load_into, read_weights
-from advdim.runs.carried import CarriedSplit
 from advdim.runs.checkpoints import study_fit
+from advdim.workflows.loading import load_images
 
 SUFFIXES = (".safetensors", *WRITERS)
 # Of the largest score. Another runtime's float32 is off by about 1e-6 of it, and a lost layer by about 1.
@@ -51,6 +52,7 @@ def export(
     std: Statistic | None = None,
     resolution: int | Sequence[int] | None = None,
     classes: Sequence[str] | None = None,
+    bgr: bool = False,
     images: str | Path | None = None,
     overwrite: bool = False,
     split: CarriedSplit | None = None,
@@ -64,6 +66,7 @@ def export(
     path, name = Path(out).expanduser(), str(model) if isinstance(model, str | Path) else None
     _check_place(path, name, weights, overwrite)
     told: dict[str, Any] = {"mean": mean, "std": std, "resolution": resolution, "classes": classes}
+    told["bgr"] = bgr
     if name or weights:
         original = load_model(model, weights=weights, **told)
         if study_fit(Path(str(weights) if needs_code(weights) else str(name)).expanduser()) == "crop":
@@ -80,10 +83,10 @@ def export(
             "The JPEG defense is a real codec, which no exported file can hold. Without it this is another "
             "model, so keep the study's checkpoint."
         )
-    original.channels = 1 if takes_gray(original, size_of(original.resolution)) else 3
+    original.channels = channels_for(original, size_of(original.resolution))
     shape = (original.channels, *size_of(original.resolution))
     batches = _random_batches(shape)
-    batches += [load_images(images, model=original, limit=PHOTOS).images] if images else []
+    batches += [load_images(images, model=original, split="all", limit=PHOTOS).images] if images else []
 
     with devices.seeded(0, CPU), evaluating(original), storage.atomic(path) as scratch:
         whole = as_classifier(adapted(original, batches[0]))

@@ -12,7 +12,8 @@ from advdim.errors import InputError
 from advdim.progress import say
 from advdim.runs import invocation
 from advdim.runs.run import SETTINGS, SUMMARY, Run, open_run
-from advdim.settings.common import Common, one_of, validated
+from advdim.settings.common import Common
+from advdim.settings.declaring import one_of, validated
 from advdim.settings.files import RECORD, blaming, read_toml, without_none
 from advdim.workflows.harden.settings import HardenSettings
 from advdim.workflows.localize.settings import LocalizeSettings

@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
 from advdim.errors import InputError
 
 LEAST_QUERIES = 50  # under this, a black-box attack cannot finish its first round

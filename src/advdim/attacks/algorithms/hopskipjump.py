@@ -10,10 +10,10 @@ from torch import Tensor
 from advdim.attacks.algorithms import starts
 from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Problem
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import bisect, per_image, pick, scaled, size, unit
 from advdim.models.contract import Logits
 

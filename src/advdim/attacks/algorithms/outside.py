@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.base import Attack
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import NORMS
 from advdim.errors import InputError
 from advdim.models.contract import Logits, scores_of

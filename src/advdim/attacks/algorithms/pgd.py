@@ -10,9 +10,9 @@ from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.constraints.geometry import Iterate
-from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import linearize
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import over, pick, size
 from advdim.errors import InputError
 from advdim.models.contract import Logits

@@ -11,8 +11,8 @@ from advdim.attacks.algorithms import starts
 from advdim.attacks.algorithms.schedule import Effort, Efforts
 from advdim.attacks.algorithms.search import Search, Searching
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.results import Results
 from advdim.attacks.goal import Problem
+from advdim.attacks.judging.results import Results
 
 # How much longer a ray is tried first, since the copy's rounding flattered the point that the search kept.
 ALLOWANCE = {"float32": 0.0, "float16": 0.004, "bfloat16": 0.008}

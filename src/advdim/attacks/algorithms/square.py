@@ -8,9 +8,9 @@ from torch import Tensor
 
 from advdim.attacks.algorithms.base import Attack
 from advdim.attacks.constraints.feasible import Constraints
-from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import State
 from advdim.attacks.goal import Problem
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import over, per_image, pick, scaled, size
 from advdim.models.contract import Logits
 

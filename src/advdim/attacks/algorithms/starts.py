@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import scaled, size, unit
 
 POOL = 256  # of the job's own images, among which one of another class is sought

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from advdim.attacks.constraints.stairs import Stairs
 from advdim.attacks.constraints.subspaces import Groups, Subspace
-from advdim.attacks.rowwise import on_grid_, size
+from advdim.attacks.rowwise import TOP_LEVEL, on_grid_, size
 from advdim.errors import InputError
 
 LEAK = 1e-4  # the share of a perturbation's length that rounding may put outside its subspace
@@ -25,6 +25,7 @@ class Constraints:
     basis: Subspace | None = None  # the directions that SimBA tries
     stairs: Stairs | None = None  # of a model that rounds its input: changes stop just over an edge
     enough: float = 0.0  # an example of this size ends its image's search
+    levels: int = TOP_LEVEL  # of the grid that `quantize` keeps to
 
     def __post_init__(self) -> None:
         if self.coupled and (self.quantize or self.norm == "l0"):
@@ -57,7 +58,7 @@ class Constraints:
         """The image that the model is shown."""
         point = x + (self.stairs.at(x).snap(delta)[0] if self.stairs else delta)
         if self.quantize:
-            point = on_grid_(point)
+            point = on_grid_(point, self.levels)
         return point.clamp_(0, 1) if self.box else point
 
     def off_the_walls_(self, point: Tensor) -> Tensor:

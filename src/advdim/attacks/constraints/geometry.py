@@ -15,7 +15,6 @@ from torch import Tensor
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.rowwise import (
     TINY,
-    TOP_LEVEL,
     Record,
     bisect,
     dot,
@@ -32,6 +31,7 @@ MOMENTUM = (0.2, 0.7)  # where the model is linear, and where it curves fully an
 SMOOTH_TRUST = 0.5  # added to the trust region where the model is linear
 TURN, LEAST_TURN = 1.0, 0.01  # a pattern's step, in mean gradients: for each unit of decay, and without any
 HALVINGS = 6  # of a step's length on a grid; the next step corrects what is left
+LEVEL_SLACK = 1 / 255  # of a level: an amplitude that rounding put just past one does not need the next
 GRID_STRAIGHTNESS = 0.85  # rounding keeps even a linear model's search from looking straighter than this
 
 
@@ -152,7 +152,8 @@ class Maximum(Geometry):
         factor = 1 + over(-level - effect, effect)
         amplitude = tried * factor.clamp(min=1 - RETREAT).minimum(1 + move.trust)
         if self.constraints.quantize:
-            amplitude = (amplitude * TOP_LEVEL - 1 / TOP_LEVEL).ceil().clamp_min(1) / TOP_LEVEL
+            levels = self.constraints.levels
+            amplitude = (amplitude * levels - LEVEL_SLACK).ceil().clamp_min(1) / levels
         at_amplitude(amplitude)
         return curvature, None
 
@@ -167,7 +168,7 @@ class Grid(Geometry):
 
     @property
     def quantum(self) -> float:
-        return 1 / (self.constraints.stairs.levels if self.constraints.stairs else TOP_LEVEL)
+        return 1 / (self.constraints.stairs or self.constraints).levels
 
     def resume(self, x: Tensor, delta: Tensor) -> Iterate:
         """Most of a float example rounds to nothing, so it grows until rounding keeps its effect."""
@@ -184,7 +185,7 @@ class Grid(Geometry):
         if self.constraints.stairs:
             edges = self.constraints.stairs.at(x)
             return lambda wish: edges.snap(wish)[1]
-        return lambda wish: on_grid_(wish).clamp_(at.low, at.high)
+        return lambda wish: on_grid_(wish, self.constraints.levels).clamp_(at.low, at.high)
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
         gradient, seen = move.gradient, self._seen(move.x, at)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from advdim.attacks.constraints.geometry import Geometry, Iterate, Move, movable, wall_ahead
-from advdim.attacks.rowwise import TOP_LEVEL, bisect, on_grid_, over, per_image, scaled, size
+from advdim.attacks.rowwise import bisect, on_grid_, over, per_image, scaled, size
 
 SHRINK = 0.2  # the share of its size that a perturbation may lose in a step
 DAMPING = 0.5  # of the secant, which overshoots while the support still changes
@@ -45,13 +45,13 @@ def _peaks(scores: Tensor) -> Tensor:
     return functional.pad(flat, (0, -flat.shape[1] % blocks)).view(len(flat), -1, blocks).amax(1)
 
 
-def soft_threshold(at: Iterate, budget: Tensor, *, quantize: bool = False) -> None:
-    """Project the perturbation onto the L1 ball inside the box, in place."""
+def soft_threshold(at: Iterate, budget: Tensor, levels: int | None = None) -> None:
+    """Project the perturbation onto the L1 ball inside the box, in place, and onto any grid of `levels`."""
     wish = at.delta
 
     def cut(values: Tensor, threshold: Tensor) -> Tensor:
         kept = values.sub(per_image(threshold, values)).clamp_(min=0)
-        return on_grid_(kept) if quantize else kept
+        return on_grid_(kept, levels) if levels else kept
 
     # Each value gives its excess over the threshold, less its excess over the threshold plus its room.
     magnitude, room = wish.abs(), wall_ahead(at, -wish).abs_()
@@ -61,7 +61,7 @@ def soft_threshold(at: Iterate, budget: Tensor, *, quantize: bool = False) -> No
         lambda t: (cut(peaks, t) - cut(past, t)).sum(1) <= budget, 0 * budget, peaks.amax(1), L1_HALVINGS
     )
     change = cut(magnitude, threshold).clamp_(max=room)
-    if not quantize:  # two values of one block may both have passed
+    if not levels:  # two values of one block may both have passed
         change = scaled(change, over(budget, change.flatten(1).sum(1)).clamp(max=1))
     torch.copysign(change, wish, out=at.delta)
 
@@ -73,20 +73,21 @@ class Manhattan(Geometry):
     overshoot: ClassVar[float] = 0.0
 
     def move(self, at: Iterate, move: Move) -> tuple[Tensor, Tensor | None]:
-        total, searching, quantize = move.radius, move.decay > 0, self.constraints.quantize
+        total, searching = move.radius, move.decay > 0
+        levels = self.constraints.levels if self.constraints.quantize else None
         slope = size(movable(at, move.gradient).mul_(move.gradient), "linf")
         at.momentum.lerp_(move.gradient.mul_(per_image(over(1, slope), at.delta)), L1_FRESH)
         more = (_secant(move) * torch.where(searching, DAMPING, 1.0)).clamp(
             -SHRINK * total, move.trust * total
         )
         budget = (total + more).where(total > 0, over(move.decrease, slope).clamp(max=L1_FIRST))
-        if quantize:
-            budget = budget + (move.decrease > 0) * (more < 1 / TOP_LEVEL) / TOP_LEVEL
+        if levels:
+            budget = budget + (move.decrease > 0) * (more < 1 / levels) / levels
         step = (L1_STEP * move.decay + L1_LEAST_STEP) * total.clamp(max=1).where(total > 0, 1.0)
         growth = over(budget, total).clamp(1, 2).where(~searching, 1.0)  # a Newton step grows by scaling
         at.delta.addcmul_(at.momentum, per_image(-step, at.delta)).mul_(per_image(growth, at.delta))
 
-        soft_threshold(at, budget, quantize=quantize)
+        soft_threshold(at, budget, levels)
         return torch.ones_like(total), None
 
 

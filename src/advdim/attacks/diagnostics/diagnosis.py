@@ -170,7 +170,7 @@ def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:
             raise
         try:
             return Trace(model, image.clone()), UNSEEN_ACTIVATIONS * image.nbytes
-        except Exception as error:
+        except Exception as error:  # the user's model may raise anything
             if isinstance(error, InputError) or out_of_memory(error):
                 raise
             shape = "x".join(map(str, image.shape[1:]))

@@ -6,7 +6,7 @@ from torch import Tensor
 from advdim.attacks.algorithms.restarts import Restarts, Start
 from advdim.attacks.algorithms.schedule import Effort
 from advdim.attacks.algorithms.square import Square
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
 from advdim.attacks.strategy.attempts import Attempt, Attempts
 from advdim.attacks.strategy.efforts import EFFORTS, Level
 

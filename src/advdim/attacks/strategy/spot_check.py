@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from advdim.attacks.engine.results import Results
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import size
 from advdim.attacks.strategy.attempts import Attempt, Attempts
 from advdim.attacks.strategy.figures import Figures

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from advdim.attacks.algorithms.restarts import Restarts
-from advdim.attacks.engine.results import Results
 from advdim.attacks.findings import Audit
+from advdim.attacks.judging.results import Results
 from advdim.attacks.strategy.attempts import Attempts
 from advdim.attacks.strategy.challenge import Challenge
 from advdim.attacks.strategy.deepest import deepest_points

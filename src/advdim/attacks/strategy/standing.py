@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from advdim.attacks.algorithms.bounded import largest_resisted
-from advdim.attacks.engine.results import Results
 from advdim.attacks.engine.state import Found
 from advdim.attacks.goal import ALL_RIVALS
+from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import over, pick
 from advdim.attacks.strategy.figures import Figures
 from advdim.bounds.budget import within

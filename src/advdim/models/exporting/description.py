@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from advdim.errors import InputError, first_line, import_extra
+from advdim.models.carried import EXPORT_KEY
 from advdim.models.contract import Classifier, Preprocess, resolution_of, size_of
 from advdim.models.recipes import CropRecipe, ProcessorRecipe, TimmRecipe, TorchvisionRecipe
-from advdim.runs.carried import EXPORT_KEY
 
 KEY = EXPORT_KEY
 FORMAT_VERSION = 1

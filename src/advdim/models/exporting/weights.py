@@ -8,10 +8,9 @@ from torch import nn
 from advdim.errors import InputError
 from advdim.models.backbones import Probe
 from advdim.models.checkpoint import read_metadata, write_tensors
-from advdim.models.contract import Classifier, Normalize, Resize
+from advdim.models.contract import Classifier, FlipChannels, Normalize, Resize
 from advdim.models.exporting.description import KEY, as_described, description, parsed
 from advdim.models.layout import Arranged
-from advdim.models.loaders.huggingface import FlipChannels
 from advdim.models.own_code import OwnNetwork
 from advdim.models.twins import Twinned
 

@@ -14,7 +14,7 @@ from advdim.errors import InputError, first_line, suggestion
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Classifier
 from advdim.models.loaders.keras import is_keras
-from advdim.models.weights import load_into, open_weights
+from advdim.models.weights import Weights, load_into
 
 _FOLDERS: set[Path] = set()  # of the files that have run
 # What another process imports in place of a user's file.
@@ -71,7 +71,7 @@ def load_function(name: str) -> Any:
     sys.path.insert(0, str(path.parent.resolve()))  # for its own imports, which may come late
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # not from a stale .pyc
-    except Exception as error:
+    except Exception as error:  # the user's code may raise anything
         raise InputError(f"{path} failed: {type(error).__name__}: {first_line(error)}") from error
     if not callable(getattr(module, attribute, None)):
         names = [key for key, value in vars(module).items() if callable(value)]
@@ -79,11 +79,11 @@ def load_function(name: str) -> Any:
     return getattr(module, attribute)
 
 
-def load_factory(name: str, weights: Path | None) -> Classifier:
+def load_factory(name: str, weights: Weights | None) -> Classifier:
     factory = load_function(name)
     try:
         network = factory if isinstance(factory, nn.Module) or is_keras(factory) else factory()
-    except Exception as error:
+    except Exception as error:  # the user's code may raise anything
         raise InputError(f"{name} failed: {type(error).__name__}: {first_line(error)}") from error
     if not callable(network):
         raise InputError(f"Expected {name} to return a model, got {type(network).__name__}.")
@@ -91,8 +91,8 @@ def load_factory(name: str, weights: Path | None) -> Classifier:
         return as_classifier(network)
     if not isinstance(network, nn.Module) or is_keras(network):
         raise InputError(f"{name} returns no PyTorch module to put weights in. Load them in the factory.")
-    found = open_weights(weights).of_network(network.state_dict())
-    load_into(network, found.state, weights)
+    found = weights.of_network(network.state_dict())
+    load_into(network, found.state, weights.path)
     model = as_classifier(network)
     model.notes.append(found.note)
-    return model
+    return found.behind_its_layer(model)

@@ -10,17 +10,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line, import_extra
-from advdim.models.contract import Classifier, Normalize, Resize, Resolution, resolution_of
+from advdim.models.contract import Classifier, FlipChannels, Normalize, Resize, Resolution, resolution_of
 from advdim.models.recipes import ProcessorRecipe, processed
 
 PROMPT = "This is a photo of {}."  # that of transformers' zero-shot-image-classification pipeline
 SIGLIP_TOKENS = 64  # it was trained on texts padded to this length
 PROBE_SIZE = (96, 64)  # not square, to show a processor that keeps a photo's shape
-
-
-class FlipChannels(nn.Module):
-    def forward(self, images: Tensor) -> Tensor:
-        return images.flip(1)
 
 
 class ZeroShot(nn.Module):
@@ -81,7 +76,7 @@ def load_huggingface(name: str, classes: Sequence[str] | None, resolution: Resol
 def _fetched(auto: Any, name: str, **options: Any) -> Any:
     try:
         return auto.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:
+    except Exception as error:  # the Hub, the configuration and the weights each fail in their own way
         raise InputError(f"Cannot load {name} from Hugging Face: {first_line(error)}") from error
 
 

@@ -62,7 +62,7 @@ def load_keras(path: Path, resolution: Resolution | None) -> Classifier:
     keras = import_extra("keras", "keras")
     try:
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:
+    except Exception as error:  # each of Keras's formats and backends has errors of its own
         if any(sign in str(error) for sign in ("Could not locate", "Unknown layer", "safe_mode")):
             raise InputError(
                 f"{path} has layers with code of their own. Load it in a file.py:factory."

@@ -45,7 +45,7 @@ def load_pt2(path: Path, resolution: Resolution | None) -> Classifier:
         program = torch.export.load(_safe_copy_on_cpu(path), extra_files=extras)
     except InputError:
         raise
-    except Exception as error:
+    except Exception as error:  # PyTorch raises any type on a damaged or a newer archive
         raise unreadable(path, error) from error
     if len(inputs := program.graph_signature.user_inputs) != 1:
         raise InputError(f"{path} must take images alone, but takes {', '.join(map(str, inputs))}.")

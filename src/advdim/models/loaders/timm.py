@@ -1,7 +1,6 @@
 """timm's models, with pretrained weights or those of a local file."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from timm.data import resolve_data_config
@@ -11,18 +10,17 @@ from advdim.errors import InputError
 from advdim.models.backbones import create_timm
 from advdim.models.contract import Classifier, Normalize, Resize, Resolution, resolution_of, size_of
 from advdim.models.recipes import TimmRecipe
-from advdim.models.weights import Weights, load_into, open_weights
+from advdim.models.weights import Weights, load_into
 
 # The arguments of timm's train.py that decide what a network sees.
 DATA_ARGUMENTS = ("input_size", "img_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
 
 
-def load_timm(name: str, weights: Path | None, resolution: Resolution | None) -> Classifier:
+def load_timm(name: str, weights: Weights | None, resolution: Resolution | None) -> Classifier:
     network = create_timm(name, pretrained=weights is None)
     if weights:
-        return _with_weights(
-            name, network, open_weights(weights).of_network(network.state_dict()), resolution
-        )
+        found = weights.of_network(network.state_dict())
+        return found.behind_its_layer(_with_weights(name, network, found, resolution))
     if not network.num_classes:
         raise InputError(f"{name} has no classifier head. Use it as a backbone in a study.")
     config = network.pretrained_cfg
@@ -39,11 +37,11 @@ def _with_weights(name: str, blank: Any, weights: Weights, resolution: Resolutio
     options = dict(trained.get("model_kwargs") or {}, global_pool=trained.get("gp"))
     options["num_classes"] = weights.outputs(_first(config["classifier"]))
     stem = weights.state.get(f"{_first(config.get('first_conv') or '')}.weight")
-    gray = stem is not None and stem.ndim == 4 and stem.shape[1] == 1
-    data = resolve_data_config(given | {"in_chans": 1 if gray else 3}, config)
-    if gray:
-        options["in_chans"] = 1
-        data["input_size"] = (1, *data["input_size"][1:])
+    channels = stem.shape[1] if stem is not None and _takes_pixels(blank, stem) else 3
+    data = resolve_data_config(given | {"in_chans": channels}, config)
+    if channels != 3:
+        options["in_chans"] = channels
+        data["input_size"] = (channels, *data["input_size"][1:])
     size = size_of(resolution) if resolution else tuple(data["input_size"][1:])
     if config.get("fixed_input_size") and size != tuple(config["input_size"][1:]):
         network = create_timm(name, pretrained=False, **(options | {"img_size": resolution_of(size)}))
@@ -55,6 +53,12 @@ def _with_weights(name: str, blank: Any, weights: Weights, resolution: Resolutio
     load_into(network, weights.state, weights.path)
     origin = "the training arguments in that file" if trained else f"timm's configuration of {name}"
     return timm_classifier(network, data, None, [weights.note, f"Preprocessing defaults come from {origin}."])
+
+
+def _takes_pixels(blank: Any, stem: Any) -> bool:
+    """Some stems rearrange the pixels first, and so have more channels than the image."""
+    own = blank.state_dict()[f"{_first(blank.pretrained_cfg['first_conv'])}.weight"]
+    return stem.ndim == 4 and own.shape[1] == 3
 
 
 def _first(layers: str | Sequence[str]) -> str:
@@ -70,7 +74,7 @@ def timm_classifier(
     network: Any, data: dict[str, Any], classes: list[str] | None, notes: list[str]
 ) -> Classifier:
     channels, *size = data["input_size"]
-    # For one channel, timm averages the statistics of three.
+    # For other channels, timm averages the statistics of three.
     mean, std = (v if len(v) == channels else [sum(v) / len(v)] for v in (data["mean"], data["std"]))
     resize = [Resize(size)] if network.pretrained_cfg.get("fixed_input_size") else []
     recipe = TimmRecipe(data["interpolation"], data["crop_pct"], data["crop_mode"], tuple(mean), channels)

@@ -1,6 +1,5 @@
 """torchvision's classifiers, with published weights or those of a local file."""
 
-from pathlib import Path
 from typing import Any
 
 import torchvision
@@ -10,13 +9,13 @@ from advdim.data.class_names import imagenet
 from advdim.errors import InputError, first_line, suggestion
 from advdim.models.contract import Classifier, Normalize, Resize
 from advdim.models.recipes import TorchvisionRecipe
-from advdim.models.weights import Weights, load_into, open_weights
+from advdim.models.weights import Weights, load_into
 
 INCEPTIONS = ("googlenet", "inception_v3")
 AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")  # they run in training only
 
 
-def load_torchvision(name: str, weights: Path | None) -> Classifier:
+def load_torchvision(name: str, weights: Weights | None) -> Classifier:
     name, _, tag = name.partition(".")
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
@@ -30,7 +29,7 @@ def load_torchvision(name: str, weights: Path | None) -> Classifier:
     steps = (preset.interpolation.value, preset.resize_size[0], preset.crop_size[0])
     notes, channels = [f"The weights are torchvision's {published}."], 3
     if weights:
-        network, found, channels = _with_weights(name, open_weights(weights))
+        network, found, channels = _with_weights(name, weights)
         trained, origin = found.arguments, f"torchvision's {published}"
         if _by_reference_script(found):
             steps = (trained["interpolation"], trained["val_resize_size"], trained["val_crop_size"])
@@ -40,7 +39,7 @@ def load_torchvision(name: str, weights: Path | None) -> Classifier:
         notes.append("The network has transform_input=True, as its pretrained weights do.")
     side = getattr(network, "image_size", preset.crop_size[0] if name.startswith("maxvit") else None)
     mean, std = (v if channels == 3 else [sum(v) / 3] for v in (preset.mean, preset.std))
-    return Classifier(
+    model = Classifier(
         network,
         [*([Resize((side, side))] if side else []), Normalize(mean, std)],
         classes=None if weights else imagenet()[1],
@@ -50,6 +49,7 @@ def load_torchvision(name: str, weights: Path | None) -> Classifier:
         notes=notes,
         architecture=f"torchvision:{name}",
     )
+    return found.behind_its_layer(model) if weights else model
 
 
 def _by_reference_script(weights: Weights) -> bool:
@@ -71,9 +71,8 @@ def _with_weights(name: str, weights: Weights) -> tuple[nn.Module, Weights, int]
         options["image_size"] = round(patches**0.5) * blank.patch_size
     network = torchvision.models.get_model(name, num_classes=weights.outputs(head), **options)
     stem_name, stem = next((key, m) for key, m in network.named_modules() if isinstance(m, nn.Conv2d))
-    channels = 1 if weights.weight(stem_name).shape[1] == 1 else 3
-    if channels == 1:
-        stem.in_channels, stem.weight = 1, nn.Parameter(stem.weight[:, :1].detach().clone())
+    if (channels := weights.weight(stem_name).shape[1]) != 3:
+        stem.in_channels, stem.weight = channels, nn.Parameter(stem.weight.detach()[:, [0] * channels])
     state = {key: tensor for key, tensor in weights.state.items() if not key.startswith(AUXILIARY_HEADS)}
     load_into(network, state, weights.path)
     return network, weights, channels

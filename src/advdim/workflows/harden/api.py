@@ -12,7 +12,7 @@ from advdim.attacks.inputs import checked_classes, model_inputs
 from advdim.data.images import Images
 from advdim.errors import InputError
 from advdim.models.contract import device_of
-from advdim.settings.common import validated
+from advdim.settings.declaring import validated
 from advdim.training.examples import Examples
 from advdim.training.hardening import SCORED, Hardening, train_robustly
 from advdim.training.threat import Threat
@@ -54,6 +54,7 @@ def harden(
     given = {"eps": eps, "norm": norm, "epochs": epochs, "learning_rate": learning_rate}
     plan = plan_of(validated(Training, given | {"mirror": mirror, "seed": seed}))
     check_trainable(model)
+    images = images.for_training() if isinstance(images, Images) else images
     pixels, labels = model_inputs(model, images, labels)
     if labels is None:
         raise InputError("Hardening needs the class of each image. Pass labels.")

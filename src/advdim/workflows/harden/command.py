@@ -8,7 +8,7 @@ from advdim.jobs.job import forget_results
 from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run
-from advdim.settings.common import validated
+from advdim.settings.declaring import validated
 from advdim.settings.typed import show_budget
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import named
@@ -25,11 +25,13 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
     folder = run_folder("harden", settings.out, *sources, settings.images, budget)
 
     with loading_libraries():
+        from advdim.data.images import Images
         from advdim.training.trainable import check_trainable
         from advdim.workflows.harden.work import harden_into
         from advdim.workflows.record import record_of_models
         from advdim.workflows.target.preparing import prepared
 
+    images = images.for_training() if isinstance(images, Images) else images
     everything = settings.model_copy(update={"split": "all", "limit": None})
     with prepared(everything, model, images, labels, transform, spare=0) as target:
         check_trainable(target.model)

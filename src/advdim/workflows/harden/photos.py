@@ -10,8 +10,9 @@ from torch import Tensor
 
 from advdim import storage
 from advdim.data.collection import Photo, sample
-from advdim.data.pixels import as_levels, as_unit
+from advdim.data.pixels import EIGHT_BIT, as_unit
 from advdim.data.split import assign_splits
+from advdim.data.store import Store
 from advdim.errors import InputError
 from advdim.progress import bar
 from advdim.training.examples import Examples
@@ -28,7 +29,7 @@ COPY = "copy"  # the split of a test photo that looks the same as one that train
 class Split:
     photos: list[Photo]  # the readable ones, each with its split
     skipped: dict[str, str]
-    pixels: np.ndarray  # on disk, a row for each photo
+    pixels: Store  # a row for each photo
 
     def part(self, name: str, limit: int | None, seed: int) -> list[Photo]:
         return sample([photo for photo in self.photos if photo.split == name], limit, seed)
@@ -37,24 +38,24 @@ class Split:
         places = {photo.name: row for row, photo in enumerate(self.photos)}
         rows = np.array([places[photo.name] for photo in photos])
         labels = np.array([target.outputs[photo.label or ""] for photo in photos])
-        return Examples(lambda at: np.array(self.pixels[rows[at]]), labels, target.device)
+        return Examples(lambda at: self.pixels[rows[at]], labels, target.device)
 
 
 def split_photos(target: Target, file: Path) -> Split:
     """`file` takes the pixels. A split that the source or the model's own training gave is kept."""
     (resolution,), skipped = target.resolutions, dict[str, str]()
     like = target.read([target.readable(resolution)], resolution)[0]
-    converted = as_levels if like.dtype == np.uint8 else as_unit
+    store = Store(file, like.shape[1:], deep=like.dtype != np.uint8 or target.levels > EIGHT_BIT)
     identities, thumbnails = list[str](), list[Tensor]()
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as out, bar("Decoding", len(target.photos)) as advance:
         for start in range(0, len(target.photos), CHUNK):
             pixels, reasons = target.read(target.photos[start : start + CHUNK], resolution)
-            pixels, skipped = converted(pixels), skipped | reasons
-            out.write(pixels.tobytes())
-            identities += [storage.digest_of_bytes(image.tobytes()) for image in pixels]
+            skipped |= reasons
+            out.write(store.encoded(pixels))
+            identities += [storage.digest_of_bytes(store.encoded(image)) for image in pixels]
             thumbnails.append(
-                torch.nn.functional.adaptive_avg_pool2d(torch.tensor(pixels).float(), THUMBNAIL)
+                torch.nn.functional.adaptive_avg_pool2d(torch.tensor(as_unit(pixels)), THUMBNAIL)
             )
             advance(len(pixels) + len(reasons))
     photos = [photo for photo in target.photos if photo.name not in skipped]
@@ -68,7 +69,7 @@ def split_photos(target: Target, file: Path) -> Split:
     return Split(
         [replace(photo, split=split) for photo, split in zip(photos, splits, strict=True)],
         skipped,
-        np.memmap(file, like.dtype, "r").reshape(-1, *like.shape[1:]),
+        store,
     )
 
 

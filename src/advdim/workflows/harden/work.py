@@ -15,10 +15,10 @@ from advdim.jobs import attacking, results
 from advdim.jobs.execution import execute
 from advdim.jobs.job import PROGRESS, Job, job_folder
 from advdim.jobs.workbench import Workbench
+from advdim.models.carried import to_carry
 from advdim.models.checkpoint import weights_digest, write_tensors
 from advdim.models.contract import Classifier, resolution_of
 from advdim.models.recipes import CropRecipe
-from advdim.runs.carried import to_carry
 from advdim.runs.checkpoints import NETWORKS
 from advdim.runs.folder import Claim
 from advdim.runs.run import Run, replace_outputs, write_run

@@ -5,7 +5,7 @@ from typing import Any
 from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run
-from advdim.settings.common import validated
+from advdim.settings.declaring import validated
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.localize.settings import LocalizeSettings

@@ -2,16 +2,18 @@
 
 from typing import Annotated
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
-from advdim.settings.common import Count, Selecting, one_of
+from advdim.settings.common import Resolutions, Selecting
+from advdim.settings.declaring import Count, one_of, option
 
 
 class LocalizeSettings(Selecting):
-    method: Annotated[str, one_of("method", "conformal", "pca-box")] = "conformal"
-    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.95
-    samples: Count = 30_000
-    whole_samples: Count = 35_000
-    subsamples: Annotated[int, Field(ge=0)] = 10
+    resolutions: Resolutions | None = option(None, "32,48", "Image sizes in px. Default: 32,48,64,96.")
+    method: Annotated[str, one_of("method", "conformal", "pca-box")] = option(
+        "conformal", "NAME", "conformal, or pca-box, the paper's."
+    )
+    coverage: Annotated[float, Field(gt=0, lt=1)] = option(0.95, "SHARE", "Of the conformal ellipsoid.")
+    samples: Count = option(30_000, "N", "Augmented images for each class's box.")
+    whole_samples: Count = option(35_000, "N", "In each subsample of the whole set.")
+    subsamples: Annotated[int, Field(ge=0)] = option(10, "N", "Of the whole set.")

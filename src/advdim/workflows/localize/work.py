@@ -17,6 +17,7 @@ from advdim.analysis.separation import nearest_neighbors
 from advdim.data.augmentation import quota
 from advdim.data.collection import Collection, Photo
 from advdim.data.ladder import Ladder, build_ladder
+from advdim.data.pixels import EIGHT_BIT, as_levels
 from advdim.errors import InputError
 from advdim.jobs.execution import execute
 from advdim.jobs.job import Job, job_folder
@@ -24,10 +25,8 @@ from advdim.jobs.results import gather, stacked
 from advdim.runs.run import Run, write_rows, write_run
 from advdim.workflows import dataset
 from advdim.workflows.localize.settings import LocalizeSettings
-from advdim.workflows.study.plan import Plan
 
 RESOLUTIONS = [32, 48, 64, 96]
-STUDY_COVERAGE = 0.95
 
 
 def _row_job(work: Path, name: str, key: object, cost: float, make: Callable[[], pd.DataFrame]) -> Job:
@@ -71,7 +70,10 @@ def conformal_jobs(work: Path, ladder: Ladder, coverage: float, seed: int) -> li
     )
 
     def estimate(resolution: int, kind: str, label: str, rows: np.ndarray) -> pd.DataFrame:
-        found = localization.conformal(ladder.rungs[resolution].__getitem__, rows, coverage, seed)
+        def in_levels(some: np.ndarray) -> np.ndarray:
+            return as_levels(ladder.rungs[resolution][some], ladder.collection.levels)
+
+        found = localization.conformal(in_levels, rows, coverage, seed)
         return _record(found, resolution=resolution, kind=kind, label=label, originals=len(rows))
 
     return [
@@ -120,7 +122,7 @@ def box_jobs(work: Path, ladder: Ladder, settings: LocalizeSettings, device: tor
         )
 
     def control(resolution: int, samples: int) -> pd.DataFrame:
-        n = 3 * resolution**2
+        n = ladder.dimension(resolution)
         about = {
             "resolution": resolution,
             "kind": "noise",
@@ -173,7 +175,7 @@ def separation_jobs(work: Path, ladder: Ladder, queries: Sequence[Photo], device
             "file": [p.name for p in queries],
             "label": [p.label for p in queries],
             "resolution": resolution,
-            "dimension": 3 * resolution**2,
+            "dimension": ladder.dimension(resolution),
         }
         return pd.concat(
             [pd.DataFrame(about), table.assign(neighbor=[photos[i].name for i in table["neighbor"]])], axis=1
@@ -185,13 +187,6 @@ def separation_jobs(work: Path, ladder: Ladder, queries: Sequence[Photo], device
     ]
 
 
-def jobs_for_study(plan: Plan) -> dict[str, list[Job]]:
-    return {
-        "localization": conformal_jobs(plan.work, plan.ladder, STUDY_COVERAGE, plan.settings.seed),
-        "separation": separation_jobs(plan.work, plan.ladder, plan.tested, plan.device),
-    }
-
-
 def checked(settings: LocalizeSettings, given: Collection | None) -> tuple[Collection, list[int]]:
     """The photos and the rungs, once every estimate is known to be possible."""
     resolutions, device = settings.resolutions or RESOLUTIONS, devices.resolve(settings.device)
@@ -199,6 +194,10 @@ def checked(settings: LocalizeSettings, given: Collection | None) -> tuple[Colle
     if boxed:
         volumes.check_memory(n, device)
     collection, resolutions = dataset.selected(settings, resolutions, given, least_classes=0)
+    if boxed and (collection.bands, collection.levels) != (3, EIGHT_BIT):
+        raise InputError(
+            "pca-box follows the paper's augmentation of 8-bit photos. Use the method conformal."
+        )
     for label, count in Counter({p.digest: p.label for p in collection.photos}.values()).items():
         what = "The collection" if label is None else f"The class {label!r}"
         if boxed:

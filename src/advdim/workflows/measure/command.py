@@ -8,7 +8,8 @@ from advdim.report.build import write_report
 from advdim.runs.baseline import open_baseline
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run
-from advdim.settings.common import OUTSIDE, validated
+from advdim.settings.common import OUTSIDE
+from advdim.settings.declaring import validated
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import name_of_images, named
 from advdim.workflows.measure.models import by_name, folder_names

@@ -8,6 +8,7 @@ import numpy as np
 
 from advdim.data.decoding import read_all
 from advdim.data.pixels import as_levels
+from advdim.data.viewing import COLORS
 from advdim.errors import InputError
 from advdim.jobs import denoising
 from advdim.jobs.execution import execute
@@ -20,6 +21,8 @@ DENOISER_IMAGES, DENOISER_SIDE = 256, 256
 
 def defended(work: Path, settings: MeasureSettings, target: Target) -> tuple[Target, dict[str, Any]]:
     """The target behind its defense, if it has one, and what the summary says of that."""
+    if settings.defense and target.channels not in COLORS:
+        raise InputError(f"The defenses are for gray or RGB photos, and these have {target.channels} bands.")
     if settings.defense == "jpeg":
         return target.defended("jpeg", quality=settings.jpeg_quality), {}
     if settings.defense == "denoise":

@@ -5,18 +5,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from advdim.errors import InputError, choose
-from advdim.settings.common import (
-    METHODS,
-    OUTSIDE,
-    Count,
-    Denoiser,
-    Gating,
-    OfModel,
-    Positive,
-    Quality,
-    Scalable,
-    one_of,
-)
+from advdim.settings.common import METHODS, ON_THE_GRID, OUTSIDE, Defending, Gating, OfModel, Scalable
+from advdim.settings.declaring import Count, Positive, one_of, option
 from advdim.settings.typed import Budgets, check_budgets, check_default_norm
 from advdim.smoothing.settings import Smoothing
 
@@ -25,17 +15,19 @@ def _method_or_function(given: str) -> str:
     return given if ".py:" in given else choose("method", given, [*METHODS, OUTSIDE])
 
 
-class MeasureSettings(OfModel, Scalable, Gating):
-    method: Annotated[str, AfterValidator(_method_or_function)] = "auto"
-    eight_bit: bool = True
-    defense: Annotated[str, one_of("defense", "jpeg", "denoise")] | None = None
-    jpeg_quality: Quality = 75
-    denoiser: Denoiser = Denoiser()
-    oracle: str | None = None
-    eps: Budgets | None = None
-    certify: bool = False
-    sigma: Positive = Smoothing.sigma
-    draws: Count = Smoothing.draws
+class MeasureSettings(Scalable, Defending, Gating, OfModel):
+    method: Annotated[str, AfterValidator(_method_or_function)] = option(
+        "auto", "NAME", f"One of {', '.join(METHODS)}, or file.py:function."
+    )
+    eight_bit: bool = option(True, None, ON_THE_GRID, "--8bit/--no-8bit")
+    eps: Budgets | None = option(None, "4/255,8/255", "Give robust accuracy at these budgets, in --norm.")
+    certify: bool = option(False, None, "Also certify and attack the model smoothed with Gaussian noise.")
+    sigma: Positive = option(Smoothing.sigma, "SIZE", "The noise of --certify, for pixels in [0,1].")
+    draws: Count = option(Smoothing.draws, "N", "Draws of noise for each certificate.")
+    defense: Annotated[str, one_of("defense", "jpeg", "denoise")] | None = option(
+        None, "jpeg|denoise", "Put a defense in front of the model."
+    )
+    oracle: str | None = option(None, "file.py:function", "A labelling function, for the error-region risk.")
 
     @property
     def smoothing(self) -> Smoothing | None:

@@ -1,17 +1,19 @@
 """`advdim.run_study`, its dry run and the demo."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from advdim.errors import InputError
 from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import WORK, Run
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import from_memory, name_of_images
 from advdim.workflows.place import photo_paths, run_folder
-from advdim.workflows.study.settings import Objects, study_settings, with_names
+from advdim.workflows.study.settings import Objects, StudySettings, study_settings, with_names
 
 PATTERNS = "synthetic-patterns-"  # begins the name of the folder of the demo's images
 DEMO_PER_CLASS = 240  # leaves 48 test images, and the interval of an MSE90 needs 36 that are right
@@ -25,7 +27,7 @@ def run_study(source: Any, **options: Any) -> Run:
     """
     options, objects = with_names(options)
     settings = study_settings(name_of_images(source), options)
-    folder = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml"))
+    folder = _folder_of(source, settings)
 
     with loading_libraries():
         from advdim.data.ladder import build_ladder
@@ -49,6 +51,10 @@ def run_study(source: Any, **options: Any) -> Run:
             return claim.publish(write_report(record.added_to(study.study_into(claim.draft, plan, pool))))
 
 
+def _folder_of(source: Any, settings: StudySettings) -> Path:
+    return run_folder("study", settings.out, re.sub(r"(?i)\.toml$", "", name_of_images(source)))
+
+
 def _an_object(names: list[str], objects: Objects) -> Any:
     return next((objects[name] for name in names if name in objects), None)
 
@@ -57,7 +63,10 @@ def plan_study(source: Any, **options: Any) -> pd.DataFrame:
     """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
     options, objects = with_names(options)
     settings = study_settings(name_of_images(source), options)
-    work = run_folder("study", settings.out, name_of_images(source).removesuffix(".toml")) / WORK
+    work = _folder_of(source, settings) / WORK
+    if settings.download and not any(Path(settings.images).glob("*/images")):
+        raise InputError("A dry run downloads nothing, and cannot count photos that are not there yet.")
+    settings = settings.model_copy(update={"download": False})
 
     with loading_libraries():
         from advdim.data.ladder import foreseen_ladder

@@ -16,6 +16,7 @@ import torch
 from advdim.analysis.linear import fit_linear
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
+from advdim.attacks.inputs import as_float
 from advdim.jobs import attacking
 from advdim.jobs.job import Job, job_folder
 from advdim.jobs.workbench import Subject
@@ -46,7 +47,7 @@ def control_jobs(plan: Plan) -> list[Job]:
         return replace(subject, load=load)
 
     def coarse(resolution: int) -> Constraints:
-        return Constraints(subspace=subspaces.upsampled((3, resolution, resolution), lowest))
+        return Constraints(subspace=subspaces.upsampled(plan.ladder.rungs[resolution].shape, lowest))
 
     jobs = [_linear_job(plan, resolution) for resolution in plan.ladder.rungs if plan.later_seed is None]
     for r in higher:
@@ -73,9 +74,9 @@ def _linear_job(plan: Plan, resolution: int) -> Job:
         )
         fitting = replace(train, read=lambda at: train.read(rows[at]), labels=train.labels[rows])
         model = fit_linear(fitting, plan.examples(pixels, "validation"), len(ladder.collection.classes))
-        records, n = [], 3 * resolution**2
+        records, n = [], ladder.dimension(resolution)
         for photo, label in zip(plan.tested, ladder.labels_of(plan.tested), strict=True):
-            image = torch.from_numpy(pixels(ladder.rows_of([photo]))).to(plan.device) / 255
+            image = as_float(torch.from_numpy(pixels(ladder.rows_of([photo]))), plan.device)
             prediction = int(model(image).argmax())
             distance = model.distance(image) if prediction == label else 0.0
             records.append(

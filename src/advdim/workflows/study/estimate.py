@@ -36,15 +36,21 @@ def estimate(jobs: Sequence[Job], plan: Plan) -> pd.DataFrame:
 
     @cache
     def price(backbone: str, resolution: int) -> float:
+        bands = plan.ladder.collection.bands if backbone in own else 3  # more hardly change the price
         if backbone in own:
-            model, fixed = own_backbone(own[backbone], plan.ladder.collection.classes, resolution), False
+            model, fixed = (
+                own_backbone(own[backbone], plan.ladder.collection.classes, resolution, bands),
+                False,
+            )
         else:
             network = backbones.create_timm(backbones.BACKBONES.get(backbone, backbone), pretrained=False)
             model = Classifier(network, backbones.preprocessing(network))
             fixed = network.pretrained_cfg.get("fixed_input_size")
         model.eval().requires_grad_(False).to(device)
         batch = 64 if device.type == "cuda" else 2 if fixed else max(2, min(32, 2**18 // resolution**2))
-        return gradient_seconds(model, torch.rand(batch, 3, resolution, resolution, device=device)) / batch
+        return (
+            gradient_seconds(model, torch.rand(batch, bands, resolution, resolution, device=device)) / batch
+        )
 
     return pd.DataFrame(
         {

@@ -35,20 +35,20 @@ def own_code(settings: StudySettings, objects: Objects) -> dict[str, Code]:
     return found
 
 
-def backbone_key(code: Code, classes: Sequence[str], resolution: int) -> str:
-    return _key(code, lambda: own_backbone(code, classes, resolution), resolution)
+def backbone_key(code: Code, classes: Sequence[str], resolution: int, bands: int) -> str:
+    return _key(code, lambda: own_backbone(code, classes, resolution, bands), resolution, bands)
 
 
-def defense_key(code: Code, resolution: int) -> str:
-    return _key(code, lambda: own_defense(code, resolution), resolution)
+def defense_key(code: Code, resolution: int, bands: int) -> str:
+    return _key(code, lambda: own_defense(code, resolution, bands), resolution, bands)
 
 
-def _key(code: Code, build: Callable[[], nn.Module], resolution: int) -> str:
+def _key(code: Code, build: Callable[[], nn.Module], resolution: int, bands: int) -> str:
     """Of its source, and of what it builds, which also shows the files and variables that it reads."""
     sources = _sources(code)
     with devices.seeded(0, CPU):
         module = build()
-        outputs = sketch(module, resolution).half()  # coarse enough to be the same on another machine
+        outputs = sketch(module, resolution, bands).half()  # coarse enough to be the same on another machine
     tensors = [t.flatten() for t in (*module.state_dict().values(), outputs) if torch.is_tensor(t)]
     numbers = [  # such as a rate of dropout, which shows in no output
         {name: value for name, value in vars(part).items() if isinstance(value, int | float)}

@@ -16,10 +16,10 @@ from advdim.jobs import attacking, denoising
 from advdim.jobs.job import PROGRESS, Job, job_folder
 from advdim.jobs.workbench import Subject, Workbench, seed_title
 from advdim.models import backbones
+from advdim.models.carried import to_carry
 from advdim.models.checkpoint import load_checkpoint, save_checkpoint, weights_digest
 from advdim.models.defenses import behind, defend
 from advdim.models.own_code import Code, own_backbone, own_defense
-from advdim.runs.carried import to_carry
 from advdim.training.adversarial import PAPER_REACH, Recipe
 from advdim.training.examples import Examples
 from advdim.training.finetune import RATE, default_epochs, finetune
@@ -75,10 +75,11 @@ class Plan:
     def _key(self, name: str, resolution: int) -> str:
         """All that decides a backbone or a regime."""
         if name in self.code and (name, resolution) not in self.code_keys:
+            collection = self.ladder.collection
             self.code_keys[name, resolution] = (
-                backbone_key(self.code[name], self.ladder.collection.classes, resolution)
+                backbone_key(self.code[name], collection.classes, resolution, collection.bands)
                 if name in self.settings.backbones
-                else defense_key(self.code[name], resolution)
+                else defense_key(self.code[name], resolution, collection.bands)
             )
         return self.code_keys.get((name, resolution), name)
 
@@ -150,7 +151,7 @@ class Plan:
     ) -> Job:
         """`pixels` replaces the rung as the training images, and `source` is its key."""
         settings, classes = self.settings, self.ladder.collection.classes
-        pixels = pixels or self.rung(resolution)
+        pixels, bands = pixels or self.rung(resolution), self.ladder.collection.bands
         count = len(self.ladder.photos("train"))
         own, model_name, regime_name = self._own(backbone, regime), self.label(backbone), self.label(regime)
         epochs = self.epochs(regime)
@@ -171,13 +172,18 @@ class Plan:
                         needs[0].folder / NETWORK, [*self._own(backbone, "standard").values()]
                     )
                 elif "backbone" in own:
-                    model = own_backbone(own["backbone"], classes, resolution)
+                    model = own_backbone(own["backbone"], classes, resolution, bands)
                 else:
                     model = backbones.build(
-                        backbone, classes, resolution, frozen=backbone in backbones.FROZEN, pretrained=True
+                        backbone,
+                        classes,
+                        resolution,
+                        bands,
+                        frozen=backbone in backbones.FROZEN,
+                        pretrained=True,
                     )
                 if "defense" in own:
-                    model = behind(own_defense(own["defense"], resolution), model)
+                    model = behind(own_defense(own["defense"], resolution, bands), model)
             if regime in ("jpeg", "denoise"):
                 model = defend(
                     model, regime, quality=settings.jpeg_quality, denoiser=needs[-1].folder / denoising.FILE
@@ -199,7 +205,7 @@ class Plan:
             save_checkpoint(
                 folder / NETWORK, model, model_name, regime_name, own, split=split, fit=settings.fit
             )
-            dimension = 3 * resolution**2
+            dimension = self.ladder.dimension(resolution)
             return notes | ({"reach_mse": recipe.radius(dimension) ** 2 / dimension} if recipe else {})
 
         defense = settings.jpeg_quality if regime == "jpeg" else recipe
@@ -246,6 +252,8 @@ class Plan:
             self.ladder.photos("train")[0],
             outputs,
             self.device,
+            (self.ladder.collection.bands, resolution, resolution),
+            self.ladder.collection.levels,
             (training,),
             seed=self.later_seed,
         )

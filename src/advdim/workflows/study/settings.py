@@ -11,21 +11,9 @@ from pydantic import (
 )
 
 from advdim.errors import InputError, choose
-from advdim.settings.common import (
-    REGIMES,
-    Attacking,
-    Count,
-    Denoiser,
-    Distinct,
-    Listed,
-    Positive,
-    Quality,
-    Scalable,
-    Selecting,
-    Settings,
-    one_of,
-    validated,
-)
+from advdim.limits import MAX_SEEDS
+from advdim.settings.common import REGIMES, Attacking, Defending, Scalable, Selecting
+from advdim.settings.declaring import Count, Distinct, Listed, Positive, Settings, one_of, option, validated
 from advdim.settings.files import RECORD, blaming, read_toml
 
 OBJECT = "python:"  # begins the name of a backbone or a defense that was passed as an object
@@ -38,7 +26,9 @@ def _regime(name: str) -> str:
 
 
 class Adversarial(Settings):
-    recipe: Annotated[str, one_of("recipe", "fast", "paper")] = "fast"
+    recipe: Annotated[str, one_of("recipe", "fast", "paper")] = option(
+        "fast", "fast|paper", "Of adversarial training.", "--recipe"
+    )
     reach: Positive | None = None  # an MSE
 
     @model_validator(mode="after")
@@ -50,23 +40,28 @@ class Adversarial(Settings):
         return self
 
 
-class StudySettings(Attacking, Selecting, Scalable):
-    backbones: Annotated[list[str], Listed, Field(min_length=1), Distinct] = Field(["mobilenet"])
+class StudySettings(Scalable, Defending, Attacking, Selecting):
+    backbones: Annotated[list[str], Listed, Field(min_length=1), Distinct] = option(
+        ["mobilenet"],
+        "A,B",
+        "mobilenet, efficientnet, resnet50, clip, any timm name, or file.py:factory, which is called with "
+        "the number of classes.",
+    )
     regimes: Annotated[
         list[Annotated[str, AfterValidator(_regime)]], Listed, Field(min_length=1), Distinct
-    ] = Field(["standard"])
-    seeds: Count = 1  # times that each network is trained, with `seed` and the numbers after it
-    epochs: Count | None = None
+    ] = option(["standard"], "A,B", "standard, adversarial, jpeg, denoise, or file.py:defense.")
+    seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] = option(
+        1, "N", "Train each network N times, so that intervals include training noise."
+    )
+    epochs: Count | None = option(None, "N", "For each network. By default it follows the amount of data.")
     # Of the regimes that start from the standard network: one number, or one for each regime.
     further_epochs: Count | dict[str, Count] | None = None
     validation_limit: Count | None = None  # images attacked to choose the most robust network
     learning_rate: Positive | None = None
     targeted_networks: Annotated[str, one_of("choice of networks", "all", "most_robust")] = "all"
     adversarial: Adversarial = Adversarial()
-    jpeg_quality: Quality = 75
-    denoiser: Denoiser = Denoiser()
     localize: bool = True
-    explain: bool = False
+    explain: bool = option(False, None, "Add the controls that test why resolution matters.")
     synthetic: bool = False  # the report then says so
 
     @model_validator(mode="after")

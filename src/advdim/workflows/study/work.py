@@ -11,8 +11,9 @@ import torch
 
 from advdim import devices
 from advdim.analysis.curves import most_robust
-from advdim.data.collection import Collection
+from advdim.data.collection import Collection, Photo
 from advdim.data.ladder import Ladder
+from advdim.data.pixels import as_levels, for_the_eye
 from advdim.data.split import assign_splits
 from advdim.errors import InputError
 from advdim.jobs import attacking, denoising, results
@@ -31,6 +32,7 @@ from advdim.workflows.study.plan import NETWORK, NetworkJobs, Plan
 from advdim.workflows.study.settings import Objects, StudySettings
 
 SHOWN_CLASSES = 6
+COVERAGE = 0.95  # of the sets that localize each class
 
 
 def checked(
@@ -49,12 +51,16 @@ def checked(
         raise InputError(
             "explain compares resolutions in L2: it needs at least two of them, and the norm l2."
         )
+    if collection.bands != 3 and (for_photos := sorted({"jpeg", "denoise"} & set(settings.regimes))):
+        raise InputError(
+            f"The regime {for_photos[0]} is for photos, and these have {collection.bands} bands."
+        )
     with devices.seeded(0, device):
         for name, resolution in product(code, resolutions):
             if name in backbones:
-                own_backbone(code[name], collection.classes, resolution)
+                own_backbone(code[name], collection.classes, resolution, collection.bands)
             else:
-                own_defense(code[name], resolution)
+                own_defense(code[name], resolution, collection.bands)
     # The controls are held against the standard network.
     regimes = list(dict.fromkeys(["standard"] * settings.explain + settings.regimes))
     return (
@@ -82,7 +88,12 @@ def first_jobs(plan: Plan) -> list[Job]:
 
 def extra_jobs(plan: Plan) -> dict[str, list[Job]]:
     """Further jobs, by the name of the table that their rows make."""
-    extras = localizing.jobs_for_study(plan) if plan.settings.localize else {}
+    extras = {}
+    if plan.settings.localize:
+        extras["localization"] = localizing.conformal_jobs(
+            plan.work, plan.ladder, COVERAGE, plan.settings.seed
+        )
+        extras["separation"] = localizing.separation_jobs(plan.work, plan.ladder, plan.tested, plan.device)
     if plan.settings.explain:
         extras["controls"] = [job for seed in plan.seeds for job in controls.control_jobs(seed)]
     return extras
@@ -185,8 +196,12 @@ def split_table(ladder: Ladder) -> pd.DataFrame:
 
 def _examples(ladder: Ladder) -> pd.DataFrame:
     firsts = list({photo.label: photo for photo in reversed(ladder.photos("train"))}.values())[::-1]
+
+    def shown(photo: Photo, resolution: int) -> bytes:
+        return as_levels(for_the_eye(ladder.rungs[resolution][ladder.rows_of([photo])])[0]).tobytes()
+
     return pd.DataFrame(
-        {"label": photo.label, "resolution": resolution, "pixels": rung[ladder.rows_of([photo])].tobytes()}
+        {"label": photo.label, "resolution": resolution, "pixels": shown(photo, resolution)}
         for photo in firsts[:SHOWN_CLASSES]
-        for resolution, rung in ladder.rungs.items()
+        for resolution in ladder.rungs
     )

@@ -6,7 +6,7 @@ from advdim.jobs.job import forget_results
 from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import Run
-from advdim.settings.common import validated
+from advdim.settings.declaring import validated
 from advdim.startup import loading_libraries
 from advdim.workflows.arguments import named
 from advdim.workflows.place import photo_paths, run_folder

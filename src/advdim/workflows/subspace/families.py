@@ -15,7 +15,8 @@ from torch import Tensor
 from advdim import storage
 from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.subspaces import Subspace
-from advdim.data.viewing import viewed
+from advdim.data.pixels import as_levels, from_stored
+from advdim.data.viewing import read
 from advdim.errors import InputError, first_line
 from advdim.workflows.subspace.settings import SubspaceSettings
 
@@ -109,10 +110,17 @@ def experiments(
     return found
 
 
+def _mask(path: Path, shape: tuple[int, int, int]) -> np.ndarray:
+    picture = read(path)
+    if isinstance(picture, np.ndarray):
+        picture = Image.fromarray(as_levels(from_stored(picture)[0]))
+    return np.asarray(picture.convert("L").resize(shape[:0:-1], Image.Resampling.NEAREST))
+
+
 def _from_file(path: Path, family: str, shape: tuple[int, int, int]) -> Subspace:
     try:
         if family == "mask":
-            values = np.asarray(viewed(path).convert("L").resize(shape[:0:-1], Image.Resampling.NEAREST))
+            values = _mask(path, shape)
         else:
             values = np.load(path, allow_pickle=False).astype(np.float32)
     except (OSError, ValueError, AttributeError, EOFError) as error:

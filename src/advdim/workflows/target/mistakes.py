@@ -16,17 +16,18 @@ from advdim.data.pixels import as_unit
 from advdim.data.preprocessing import Preprocessing
 from advdim.errors import InputError
 from advdim.models.contract import Classifier, Model
-from advdim.models.loading import normalized
+from advdim.models.normalizing import in_bgr, normalized
 from advdim.models.predicting import clean_logits
 
 TRIED = 48  # photos for each alternative
-LUCK = 1e-3  # the p-value that an alternative must reach: low, since about 15 are tried
+LUCK = 1e-3  # the p-value that an alternative must reach: low, since about 20 are tried
 MOST_LISTED = 20  # classes in a suggested order
 type Statistics = tuple[Sequence[float], Sequence[float]]  # mean, std
 NORMALIZATIONS: dict[int, list[Statistics]] = {
     3: [
         ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
         ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201)),  # CIFAR-10
+        ((0.485, 0.458, 0.408), (1 / 255,)),  # Caffe
     ],
     1: [((0.1307,), (0.3081,))],  # MNIST
 }
@@ -114,6 +115,8 @@ def _other_inputs(setup: Setup) -> Iterator[Trial]:
             return advice, [], []
 
     images, labels = read(setup.preprocessing)
+    if images.shape[1] == 3:  # first, so that it wins a tie
+        yield trial("channel order: with --bgr", in_bgr(model), images, labels)
     for mean, std in NORMALIZATIONS.get(images.shape[1], []) + FOR_ANY_CHANNELS:
         options = f"--mean {_typed(mean)} --std {_typed(std)}"
         try:
@@ -121,9 +124,10 @@ def _other_inputs(setup: Setup) -> Iterator[Trial]:
         except InputError:  # it has other channels, or is a graph that takes uint8
             continue
         yield trial(f"normalization: with {options}", other_model, images, labels)
-    if images.shape[1] == 3:
-        yield trial("channel order: with BGR in place of RGB inside the model", model, images.flip(1), labels)
-    else:
+        if images.shape[1] == 3:
+            advice = f"normalization and channel order: with {options} --bgr"
+            yield trial(advice, in_bgr(other_model), images, labels)
+    if images.shape[1] == 1:
         yield trial("polarity: with black and white swapped", model, 1 - images, labels)
     if setup.preprocessing.transform:
         return

@@ -19,11 +19,10 @@ from advdim.jobs.job import Lazy
 from advdim.models.adapters import as_classifier
 from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Model, in_float32
-from advdim.models.loading import load_function, load_model, normalized
-from advdim.models.predicting import takes_gray
+from advdim.models.loading import TRAINED_FILES, described_by_user, load_function, load_model
+from advdim.models.predicting import channels_for
 from advdim.runs.checkpoints import SUFFIX, regime_in_name, study_fit
-from advdim.settings.common import OfModel
-from advdim.workflows.measure.settings import MeasureSettings
+from advdim.settings.common import Gating, OfModel
 from advdim.workflows.target import sanity
 from advdim.workflows.target.reuse import source_key
 from advdim.workflows.target.sampling import inside, sampled, split_for
@@ -50,8 +49,10 @@ class Candidate:
     @property
     def trained_file(self) -> Path | None:
         """A file beside which a study or `harden` may have recorded the photos that it was trained on."""
-        file = self.settings.weights or self.settings.model
-        return Path(file).expanduser() if self.model is None and file.endswith((SUFFIX, ".pt2")) else None
+        if self.model is not None:
+            return self.model.file if isinstance(self.model, Classifier) else None
+        file = Path(self.settings.weights or self.settings.model).expanduser()
+        return file if file.suffix.lower() in TRAINED_FILES else None
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def prepared_together(
     with listed(
         images, labels, label_column=settings.label_column, limit=limit, seed=settings.seed
     ) as everything:
-        splits = [split_for(one.settings, everything, one.trained_file) for one in candidates]
+        splits = [split_for(everything, one.settings.split, one.trained_file) for one in candidates]
         shared = set.intersection(*({photo.name for photo in inside(*pair)} for pair in splits))
         if several and not shared:
             raise InputError("No photo is a test photo of every model. Give others, or pass --split all.")
@@ -105,7 +106,7 @@ def _sane(target: Target) -> Target:
     settings = target.settings
     if target.mapping and not settings.allow_chance:
         sanity.refuse_chance(target)
-    elif isinstance(settings, MeasureSettings) and settings.gated and not settings.allow_chance:
+    elif isinstance(settings, Gating) and settings.gated and not settings.allow_chance:
         sanity.refuse_one_class(target)
     return target
 
@@ -122,6 +123,7 @@ def _target(
     function = Lazy(lambda: transform or (load_function(settings.transform) if settings.transform else None))
     classifier = loaded.value
     sizes = _sizes(settings, classifier, photos, function.value)
+    channels = channels_for(classifier, sizes[max(sizes)], collection.bands)
     # What a source with splits left out may belong to any of them.
     splits = any(photo.split for photo in everything.photos)
     entries = len(everything.photos) + len(everything.skipped)
@@ -135,7 +137,7 @@ def _target(
         others,
         split,
         sizes,
-        channels=1 if takes_gray(classifier, sizes[max(sizes)]) else 3,
+        channels=channels,
         fit=settings.fit or (study_fit(checkpoint) if checkpoint else None),
         transform=function,
         source=source_key(settings.model) if model is None and not settings.transform else None,
@@ -154,12 +156,15 @@ def _target(
 def _load(
     settings: OfModel, model: Model | None, names: list[str] | None, device: torch.device
 ) -> Classifier:
+    told: dict[str, Any] = {"mean": settings.mean, "std": settings.std, "bgr": settings.bgr}
     if model is None:
         # A transformer that was fine-tuned at another size must be built for it.
         asked = settings.resolutions or []
         size = (settings.sizes or asked)[0] if settings.weights and len(asked) == 1 else None
-        model = load_model(settings.model, weights=settings.weights, resolution=size, classes=names)
-    return as_classifier(in_float32(normalized(as_classifier(model), settings.mean, settings.std), device))
+        model = load_model(settings.model, weights=settings.weights, resolution=size, classes=names, **told)
+    else:
+        model = described_by_user(as_classifier(model), resolution=None, classes=None, **told)
+    return as_classifier(in_float32(model, device))
 
 
 def _sizes(

@@ -10,25 +10,24 @@ from advdim.data.decoding import inspected
 from advdim.errors import InputError
 from advdim.runs.checkpoints import with_study_split
 from advdim.settings.common import OfModel
-from advdim.workflows.harden.settings import HardenSettings
 
 
 def split_for(
-    settings: OfModel, everything: Collection, checkpoint: Path | None
+    everything: Collection, asked: str | None, trained: Path | None
 ) -> tuple[Collection, str | None]:
-    """The photos, split as in the study that trained `checkpoint` if there is one; and the split to use."""
-    studied = with_study_split(everything, checkpoint) if checkpoint else None
+    """The photos, split as in the run that made the file `trained` if there was one; and the split to use."""
+    studied = with_study_split(everything, trained) if trained else None
     everything = studied or everything
     splits = {photo.split for photo in everything.photos} - {None}
-    if studied and not settings.split and "test" not in splits:
+    if studied and not asked and "test" not in splits:
         raise InputError(
-            f"The study trained or chose {settings.model} on all of these photos. Give it others, or pass "
+            f"The study trained or chose {trained} on all of these photos. Give it others, or pass "
             "--split all."
         )
-    split = settings.split or next((name for name in ("test", "validation") if name in splits), None)
+    split = asked or next((name for name in ("test", "validation") if name in splits), None)
     if split not in (None, "all", *splits):
         labelled = "labelled " * (UNLABELLED_SPLIT in everything.skipped.values())
-        raise InputError(f"{settings.images} has no {labelled}{split} split.")
+        raise InputError(f"The images have no {labelled}{split} split.")
     return everything, split
 
 
@@ -55,13 +54,11 @@ def sampled(
     skipped = {
         name: why for name, why in everything.skipped.items() if why != UNLABELLED_SPLIT or split == "all"
     }
-    # Hardening must see that a test photo is a training photo too.
-    in_each_split = isinstance(settings, HardenSettings)
 
     collection, drawn, copies = replace(everything, photos=[], skipped=skipped), 0, 0
     while more := ordered[drawn : min(wanted + copies, available)]:  # another photo replaces each copy
         read = _inspected_with(collection, more)
-        collection = replace(read, photos=distinct(read.photos, in_each_split=in_each_split))
+        collection = replace(read, photos=distinct(read.photos, in_each_split=settings.TRAINS))
         drawn, copies = drawn + len(more), copies + len(read.photos) - len(collection.photos)
     photos = collection.photos
 

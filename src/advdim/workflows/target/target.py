@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from advdim.data.class_names import ClassMapping
 from advdim.data.collection import Collection, Photo, conflicts
 from advdim.data.copies import copies_note
 from advdim.data.decoding import read_all
-from advdim.data.pixels import as_unit
+from advdim.data.pixels import EIGHT_BIT, SIXTEEN_BIT, as_tensor, as_unit, levels_of
 from advdim.data.preprocessing import Preprocessing, Size
 from advdim.errors import InputError
 from advdim.jobs.job import Lazy
@@ -22,6 +23,8 @@ from advdim.models.contract import Classifier
 from advdim.models.defenses import defend
 from advdim.settings.common import OfModel
 from advdim.workflows.target.reuse import fingerprint
+
+DEPTHS = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]  # in which sensors record
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,14 @@ class Target:
     def outputs(self) -> dict[str, int]:
         return self.mapping.outputs if self.mapping else {}
 
+    @cached_property
+    def levels(self) -> int:
+        """Of the grid that the files' values lie on, as the model gets them. A transform may stretch it."""
+        if self.collection.levels == EIGHT_BIT or not self.transform.value:
+            return self.collection.levels
+        pixels = first_readable(self.photos, self.preprocessing(self.resolutions[-1]))[1]
+        return levels_of(as_tensor(pixels)[None], DEPTHS) or SIXTEEN_BIT
+
     def defended(self, defense: str, **options: Any) -> "Target":
         return replace(self, loaded=Lazy(lambda: defend(self.model, defense, **options)))
 
@@ -89,7 +100,8 @@ class Target:
             self.readable(resolution),
             self.outputs,
             self.device,
-            size=self.sizes[resolution],
+            tuple(self.attacker(resolution).probe.shape[1:]),
+            self.levels,
         )
 
     def attacker(self, resolution: int) -> Attacker:
@@ -123,6 +135,7 @@ class Target:
             "resize": resize,
             "preprocessing": words,
             "sizes": self.sizes,
+            "levels": self.levels,
             "notes": [note for note in notes if note],
             "labelled": bool(self.outputs),
             "classes": self.class_names,

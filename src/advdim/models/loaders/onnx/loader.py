@@ -18,6 +18,7 @@ from advdim.models.layout import Arranged, Layout, described, layout_of, squashe
 from advdim.models.loaders.onnx import graphs
 from advdim.models.loaders.onnx.conversion import converted, with_free_batch
 from advdim.models.loaders.onnx.dequantizing import in_float32, is_half, is_quantized
+from advdim.models.loaders.onnx.metadata import as_its_metadata_says
 from advdim.models.twins import SMOOTH_TOLERANCE, Shared, Twinned, agree
 from advdim.models.weights import unreadable
 
@@ -56,11 +57,12 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
     """`output` names the class scores, where the graph has several outputs."""
     try:
         model = onnx.load(path)
-    except Exception as error:
+    except Exception as error:  # protobuf, the checker and external data each fail in their own way
         raise unreadable(path, error) from error
     if not model.graph.node:
         raise unreadable(path, EOFError("it holds no graph."))
-    about = next((parsed(entry.value, path) for entry in model.metadata_props if entry.key == KEY), None)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    about = parsed(metadata[KEY], path) if KEY in metadata else None
     image = graphs.image_input(model, path)
     if (dtype := DTYPES.get(image.type.tensor_type.elem_type)) is None:
         raise InputError(f"{path} must take pixels as floats or uint8, but takes {graphs.type_name(image)}.")
@@ -71,7 +73,7 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
     model = graphs.ending_at(model, logits)
     try:
         runtime = Runtime(model.SerializeToString(), dtype)
-    except Exception as error:
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise InputError(f"ONNX Runtime cannot load {path}: {first_line(error)}") from error
     # Dynamic quantization takes its scales from the batch, so one image would change another's scores.
     singly = not layout.largest and any("DynamicQuantize" in node.op_type for node in model.graph.node)
@@ -85,7 +87,7 @@ def load_onnx(path: Path, output: str | None, resolution: Resolution | None) -> 
         notes.append(f"{path.name} has no gradient, since it could not be converted: {first_line(error)}")
         log.warning(notes[-1])
     classifier = described(squashed(network, squash), layout, before, notes)
-    return as_described(classifier, about) if about else classifier
+    return as_described(classifier, about) if about else as_its_metadata_says(classifier, metadata, path)
 
 
 def _samples(layout: Layout, resolution: Resolution | None, before: list[Levels]) -> Tensor:

@@ -3,26 +3,29 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from advdim import memory
 from advdim.data.class_names import match_classes, output_names, settle_order
-from advdim.data.collection import Collection
+from advdim.data.collection import SPLITS, Collection
 from advdim.data.decoding import decoded, inspected
 from advdim.data.images import Images
 from advdim.data.listing import list_images
 from advdim.data.pixels import as_unit, unequal
 from advdim.data.preprocessing import FITS, USUAL_SIDE, Preprocessing, checked_size, usual_size
+from advdim.data.split import ORDER
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
-from advdim.models.predicting import clean_logits, takes_gray
+from advdim.models.predicting import channels_for, clean_logits
+from advdim.workflows.target.sampling import inside, split_for
 
+FOR_BANDS = 7  # photos, so that a few odd ones are outvoted
 SURVEYED = 64  # photos enough to tell their usual size, and which order of classes fits
 
 
@@ -31,26 +34,31 @@ def load_images(
     resolution: int | Sequence[int] | None = None,
     *,
     model: Any = None,
-    transform: Callable[[Image.Image], Any] | None = None,
+    transform: Callable[[Any], Any] | None = None,
     classes: Sequence[str] | None = None,
     fit: str | None = None,
     label_column: str | None = None,
+    split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
 ) -> Images:
     """Load a whole collection into memory.
 
     Args:
-        source: Class folders, plain photos, a label file, Parquet files or "hf:NAME".
+        source: Class folders, plain photos, a label file, an .npz or .npy file, Parquet files or "hf:NAME".
         resolution: One number, or (height, width). By default the model's own, or 224.
         model: Gives its own size, channels, classes, resize and crop.
-        transform: Any function from a PIL image to pixels in [0,1], in place of the resize.
+        transform: Any function to pixels in [0,1], in place of the resize. It gets a PIL image, or (H, W, C)
+            as the file stores it if Pillow has no mode for that.
         classes: The model's classes, in order. Without them numbers stand for themselves, WordNet ids for
             their ImageNet-1k index, and names for their place in the source's own or alphabetical order.
         fit: "squash" resizes the whole photo, and "crop" its center, in place of the model's own recipe.
         label_column: The column of a label file that holds the class.
+        split: "train", "validation", "test" or "all". By default the photos that `measure` would take: the
+            test split, or those that the model's own training held out.
         limit: Take a seeded sample of this many, stratified by class.
     """
+    arguments: dict[str, Any] = locals() | {"split": "all"}
     if not isinstance(source, str | Path):
         raise InputError(
             f"Expected a path, got {type(source).__name__}. That can go to advdim.attack as it is."
@@ -62,17 +70,22 @@ def load_images(
     if limit is not None and limit < 1:
         raise InputError(f"limit must be at least 1, got {limit}.")
     classifier = None if model is None else as_classifier(model)
-    everything = list_images(source, label_column)
-    collection = everything if limit is None else everything.sample(limit, seed)
+    asked = split and choose("split", SPLITS.get(split.lower(), split), (*ORDER, "all"))
+    everything, split = split_for(
+        list_images(source, label_column), asked, classifier.file if classifier else None
+    )
+    collection = replace(everything, photos=inside(everything, split))
+    collection = collection if limit is None else collection.sample(limit, seed)
     if resolution is None and classifier:
         resolution = classifier.resolution or usual_size(
             [photo.side for photo in inspected(collection.sample(SURVEYED, seed)).photos]
         )
     size, plain_fit = checked_size(USUAL_SIDE if resolution is None else resolution), fit or "squash"
-    preprocessing = Preprocessing(size, fit=choose("fit", plain_fit, FITS), transform=transform, ladder=True)
+    bands = _bands_of(collection)
+    preprocessing = Preprocessing(size, bands, choose("fit", plain_fit, FITS), None, transform, ladder=True)
     if classifier:
         recipe, studied = None if fit else classifier.recipe, classifier.regime is not None
-        channels = 1 if takes_gray(classifier, size) else 3
+        channels = channels_for(classifier, size, bands)
         preprocessing = replace(preprocessing, channels=channels, recipe=recipe, ladder=studied)
 
     images, collection = _decoded(collection, preprocessing)
@@ -95,7 +108,19 @@ def load_images(
         labels = torch.tensor([mapping.outputs[photo.label or ""] for photo in photos])
         names = names or output_names(mapping, outputs, everything.order)
     files, splits = [photo.name for photo in photos], [photo.split for photo in photos]
-    return Images(images, labels, names, files, splits, collection.skipped, str(preprocessing), indexed)
+    whole = partial(load_images, **arguments) if split and not asked else None
+    return Images(
+        images, labels, names, files, splits, collection.skipped, str(preprocessing), indexed, whole
+    )
+
+
+def _bands_of(collection: Collection) -> int:
+    """From a few photos all over the set, or from all if none of those can be read."""
+    stride = -(-len(collection.photos) // FOR_BANDS)
+    try:
+        return inspected(replace(collection, photos=collection.photos[::stride])).bands
+    except InputError:
+        return inspected(collection).bands
 
 
 def _decoded(collection: Collection, preprocessing: Preprocessing) -> tuple[Tensor, Collection]:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from advdim.attacks.diagnostics.diagnosis import Diagnosis
 from advdim.attacks.diagnostics.outputs import apart
-from advdim.attacks.engine import folding
 from advdim.attacks.engine.graphs import recordable
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.stepping import Network
 from advdim.attacks.goal import Goal, linearize
 from advdim.attacks.rowwise import dot, size, unit
+from advdim.attacks.speedups import folding
 from advdim.errors import first_line
 from advdim.models.contract import Logits, Model
 

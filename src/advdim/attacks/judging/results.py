@@ -10,14 +10,14 @@ from torch import Tensor
 
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.diagnostics.diagnosis import Diagnosis
-from advdim.attacks.engine.copies import Copies
 from advdim.attacks.engine.queue import Engine
 from advdim.attacks.engine.state import Found, Rule, State
 from advdim.attacks.engine.stepping import Network
-from advdim.attacks.engine.verification import LineSearch, Verifier
 from advdim.attacks.findings import Audit
 from advdim.attacks.goal import Problem
+from advdim.attacks.judging.verification import LineSearch, Verifier
 from advdim.attacks.rowwise import size
+from advdim.attacks.speedups.copies import Copies
 
 
 class Ready(Protocol):

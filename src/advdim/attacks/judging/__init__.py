@@ -1,0 +1,1 @@
+"""What counts as an example, and the best one so far for each image."""

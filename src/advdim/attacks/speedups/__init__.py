@@ -1,0 +1,1 @@
+"""Faster copies of a model, for searches to run on."""
