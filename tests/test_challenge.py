@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 import advdim
 from advdim.attacks import runner
 from advdim.attacks.strategy import challenge, efforts, tactics
+from advdim.attacks.strategy.efforts import EFFORTS
 from advdim.jobs import attacking
 from advdim.models.jpeg import JPEG
 
@@ -82,6 +83,16 @@ def test_the_quantile_of_each_target_is_challenged(no_samples, tmp_path):
     run = advdim.measure(Trapdoors(), images, out=tmp_path / "run", allow_chance=True, targets="all")
     aimed = run.samples[run.samples["target"] == 1]
     np.testing.assert_allclose(np.sort(aimed["distance"]), least.sort().values, rtol=0.05)
+
+
+def test_quick_effort_stops_at_its_allowance_and_says_so(monkeypatch):
+    images, least = trapdoors(40, list(range(40)))
+    free = advdim.attack(Trapdoors(), images, effort="quick")
+    monkeypatch.setattr(challenge, "LEAST_ALLOWANCE", 0)
+    monkeypatch.setitem(EFFORTS, "quick", EFFORTS["quick"]._replace(allowance=0.01))
+    short = advdim.attack(Trapdoors(), images, effort="quick")
+    assert short.steps.sum() < free.steps.sum() and short.distance.median() > 1.1 * least.median()
+    assert short.loose
 
 
 @pytest.mark.parametrize("asked", [False, True])

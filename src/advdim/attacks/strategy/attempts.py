@@ -43,7 +43,7 @@ class Attempt(NamedTuple):
     hope: float = math.inf  # an ascent gives up if its first steps leave more than this share of the margin
 
 
-DEEPENING = Attempt(0, 12, stride=0.75)  # it starts near its end, and noise would undo longer steps
+DEEPENING = Attempt(0, 40, stride=0.75)  # it starts near its end, and noise would undo longer steps
 
 
 class Attempts:

@@ -25,6 +25,7 @@ LONGER_SAMPLE = 3  # at most, for a tactic that has already worked
 LEAST_SAMPLE = 2  # however small the job
 LEAST_WAVE = 12  # images that get a tactic before its gains are looked at again
 NOTICEABLE = 0.005  # a gain that luck in the last digits does not explain, and a gap that such luck decides
+LEAST_ALLOWANCE = 1500  # passes: the samples of a small job take half of these
 LINEAR_LENGTH = 0.3  # of each tactic, on a model for which the first search is all but exact
 SLIP, LEAP = 0.02, 0.1  # gains after which an image is refined, and after which it gets the same tactic again
 log = logging.getLogger(__name__)
@@ -60,6 +61,11 @@ class Challenge:
         diagnosis = self.results.ready.diagnosis
         blind = diagnosis.blind
         self.length = effort.length * (LINEAR_LENGTH if diagnosis.affine else 1)
+        searched = float(self.results.steps.sum())
+        self.limit = searched + max(
+            LEAST_ALLOWANCE, effort.allowance * searched
+        )  # on the passes of both stages
+        self.cut_short = False  # a tactic that had worked was refused further images
         self.turns = {
             tactic: Turn(
                 tactic,
@@ -78,7 +84,7 @@ class Challenge:
             goes_on = [self.exhaust(turn) for turn in by_merit]
             falling = self.standing.figures.fell(history[-1], self.results.distance, self.effort)
             history.append(self.results.distance.clone())
-            if not (falling or any(goes_on) or any(turn.due.any() for turn in by_merit)):
+            if self.spent or not (falling or any(goes_on) or any(turn.due.any() for turn in by_merit)):
                 break
         logs = torch.stack(history)[:, self.attacked].log()
         falls = logs.diff(dim=0).nan_to_num(0, 0, 0).sum(1) / max(1, logs.shape[1])
@@ -86,15 +92,20 @@ class Challenge:
             images=logs.shape[1],
             gains=[abs(math.expm1(fall)) for fall in falls.tolist()],
             rounds=len(falls) - 1,
-            settled=not falling,
+            settled=not (falling or self.cut_short),
             tactics=self.gains.table,
         )
+
+    @property
+    def spent(self) -> bool:
+        """Then each tactic gets its first sample, and no more."""
+        return float(self.results.steps.sum()) > self.limit
 
     def exhaust(self, turn: Turn) -> bool:
         """While a tactic lowers the typical image, it goes on. Others would only share the same gain."""
         while True:
             level, goes_on = turn.level, self.give(turn)
-            if turn.level == level or not self.matters(turn.tactic, level):
+            if self.spent or turn.level == level or not self.matters(turn.tactic, level):
                 return goes_on
 
     def give(self, turn: Turn) -> bool:
@@ -104,7 +115,7 @@ class Challenge:
         rows, gains = self.first_wave(turn), []
         if not len(rows):  # an earlier part of the job may have shown what it gains
             rows = self.next_wave(turn, LEAST_WAVE)
-        while len(rows):
+        while len(rows) and not (gains and self.spent):
             gains.append(self.attack(turn, rows))
             rows = self.next_wave(turn, max(LEAST_WAVE, sum(map(len, gains))))
         if not gains:
@@ -127,6 +138,7 @@ class Challenge:
         if matters:
             results.findings["spot_check" if turn.tactic.gradient_free else "audit"] = int(self.open.sum())
         worked = matters or self.standing.figures.fell(before, results.distance, self.effort)
+        self.cut_short |= worked and self.spent
         if goes_on := worked or (self.promising(turn) and not turn.longest):
             self.lengthen(turn)
         return goes_on
@@ -162,7 +174,8 @@ class Challenge:
 
     def first_wave(self, turn: Turn) -> Tensor:
         standing = self.standing
-        gap, resisting = standing.gap(), self.open & standing.resisting()
+        # What a random model's luck alone decides is no near miss.
+        gap, resisting = standing.gap() + self.attempts.luck(), self.open & standing.resisting()
         waiting = turn.waiting & resisting
         near = gap <= turn.near
         if turn.level == 0:
@@ -171,7 +184,7 @@ class Challenge:
                 near |= standing.at_stake() & (gap <= AT_STAKE * turn.near)
             elif standing.rough and not standing.figures.least:  # there a miss says little about the gap
                 near |= resisting
-        chosen = (waiting & near) | (turn.due & resisting)
+        chosen = ((waiting & near) | (turn.due & resisting)) & (not self.spent)
         turn.due &= resisting
 
         sample = turn.tactic.sample if turn.level == 0 else min(turn.tactic.sample, LONGER_SAMPLE)

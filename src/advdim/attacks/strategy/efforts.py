@@ -27,6 +27,7 @@ class Level(NamedTuple):
     matters: float = 0.025  # the typical gain for which every image gets a tactic
     moves: float = 0.01  # the share by which a quantile must fall for another round
     stragglers: float = STRAGGLERS  # that may fall at a budget which nobody named, and earn no round
+    allowance: float = math.inf  # the passes that it may take, for each one of the first stage
     rounds: int = 10  # at most
     persists: bool = True  # on a rough model, every figure gets full effort
 
@@ -45,6 +46,7 @@ EFFORTS = {
         matters=0.15,
         moves=0.05,
         stragglers=0.02,
+        allowance=0.5,
         rounds=3,
         persists=False,
     ),
