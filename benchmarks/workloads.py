@@ -79,7 +79,7 @@ class Workload:
         """Where `source` has too few such images, shifted and mirrored views of them make up the rest."""
         device = devices.resolve(None)
         model = advdim.load_model(name, weights=weights).requires_grad_(False).to(device)
-        data = advdim.load_images(source, resolution, limit=2 * count, seed=seed)
+        data = advdim.load_images(source, resolution, split="all", limit=2 * count, seed=seed)
         photos, truth, kept, answers = data.images.to(device), data.labels.to(device), [], []
         padded = nn.functional.pad(photos, (SHIFT,) * 4, "reflect")
         places = torch.randperm(2 * (2 * SHIFT + 1) ** 2, generator=torch.Generator().manual_seed(seed))
