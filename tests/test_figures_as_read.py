@@ -84,6 +84,19 @@ def test_an_attack_lowers_the_chance_of_one_call_before_it_turns_the_majority(fu
             assert (change @ -normal.flatten() / normal.norm()).min() > 0.95 * eps
 
 
+def test_the_worst_point_of_a_random_model_serves_every_rival():
+    """Each rival has its own pixels, and can just draw level. That leaves a third of the calls."""
+
+    def model(x):
+        left, right = (30 * (x.mean((1, 2)) - 0.6)).T
+        logits = torch.stack([0 * left, left, right], 1)
+        return logits + 0.5 * torch.randn_like(logits)
+
+    images = 0.5 + 0.001 * torch.randn(40, 1, 4, 2)
+    score = advdim.robust_accuracy(model, images, [0] * 40, eps=0.1, norm="linf")
+    assert score.value == pytest.approx(1 / 3, abs=0.05)
+
+
 def test_the_rows_and_the_page_of_a_random_model_give_one_call(tmp_path):
     options = {"labels": None, "eps": 0.001, "norm": "linf", "effort": "quick"}
     run = measure(slips(per_batch=False), TensorDataset(*tinted(30)), tmp_path / "run", **options)

@@ -17,7 +17,7 @@ from advdim.attacks.constraints.balls import Ball
 from advdim.attacks.constraints.geometry import Iterate
 from advdim.attacks.engine.state import Found
 from advdim.attacks.engine.stepping import Network
-from advdim.attacks.goal import Problem, linearize
+from advdim.attacks.goal import ALL_RIVALS, Problem, linearize
 from advdim.attacks.rowwise import over, scaled, size
 from advdim.attacks.strategy.standing import Standing
 
@@ -35,7 +35,7 @@ type Origin = Literal["clean", "nearest", "other image", "stripes"]
 
 
 class Attempt(NamedTuple):
-    rank: int  # of its rival: 0 is the one that has come nearest so far
+    rank: int  # of its rival: 0 is the one that has come nearest so far. Or `ALL_RIVALS`
     steps: float
     origin: Origin = "clean"
     blur: float = 0.0  # of an ascent, as a share of the norm's `balls.BLUR`
@@ -43,7 +43,8 @@ class Attempt(NamedTuple):
     hope: float = math.inf  # an ascent gives up if its first steps leave more than this share of the margin
 
 
-DEEPENING = Attempt(0, 40, stride=0.75)  # it starts near its end, and noise would undo longer steps
+# Any rival may win a call. It starts near its end, and noise would undo longer steps.
+DEEPENING = Attempt(ALL_RIVALS, 40, stride=0.75)
 
 
 class Attempts:
@@ -112,7 +113,8 @@ class Attempts:
         """`origin` and `radius` hold all `rows` for each attempt in turn. Returns each run's rival too."""
         standing, queue = self.standing, rows.repeat(len(attempts))
         order = standing.forecasts[rows].argsort(dim=1, stable=True)
-        column = order[:, [attempt.rank for attempt in attempts]].T.flatten()
+        facing_all = torch.zeros_like(rows)
+        column = torch.cat([facing_all if one.rank == ALL_RIVALS else order[:, one.rank] for one in attempts])
         settings = radius.new_tensor([(one.steps, one.blur, one.stride, one.hope) for one in attempts])
         steps, blur, stride, hope = settings.repeat_interleave(len(rows), 0).T
         bias = self.bias(network, rows).repeat(len(attempts), 1)
