@@ -1,7 +1,6 @@
 """The same photos through every kind of source to every entry point, and what a source leaves out."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -63,11 +62,10 @@ def test_every_source_gives_every_entry_point_the_same_rows(on_disk, tmp_path):
         assert rows["distance"].to_numpy() == pytest.approx(np.sort(exact), rel=2e-3), source
         assert rows["label"].tolist() == LABELS[exact.argsort()].tolist()
 
-        images = advdim.load_images(source, 6) if isinstance(source, Path) else source
-        assert advdim.attack(Colors(), images, labels).distance.numpy() == pytest.approx(exact, rel=2e-3)
-        score = advdim.robust_accuracy(Colors(), images, labels, eps=eps, norm="l2")
+        assert advdim.attack(Colors(), source, labels).distance.numpy() == pytest.approx(exact, rel=2e-3)
+        score = advdim.robust_accuracy(Colors(), source, labels, eps=eps, norm="l2")
         assert score.robust.tolist() == (exact > eps).tolist() and score.clean.value == 1
-        radii.append(advdim.certify(Colors(), images, labels, sigma=0.5, draws=200).radius.tolist())
+        radii.append(advdim.certify(Colors(), source, labels, sigma=0.5, draws=200).radius.tolist())
     assert radii == radii[:1] * len(radii)
 
 
@@ -78,9 +76,9 @@ def test_the_test_split_is_the_default_everywhere_and_hardening_still_gets_the_o
     assert set(data.splits) == {"test"} and len(advdim.load_images(tmp_path / "set", 6, split="ALL")) == 12
 
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(108, 3))
-    given = (data, advdim.load_images(tmp_path / "set", 6, split="all"))
-    first, second = (advdim.harden(model, one, eps=0.1, norm="l2", epochs=1)[1].weight for one in given)
-    assert first.equal(second)
+    given = (data, advdim.load_images(tmp_path / "set", 6, split="all"), tmp_path / "set")
+    first, *others = (advdim.harden(model, one, eps=0.1, norm="l2", epochs=1)[1].weight for one in given)
+    assert all(map(first.equal, others))
     with pytest.raises(advdim.InputError, match="no validation split"):
         advdim.load_images(tmp_path / "set", 6, split="val")
 

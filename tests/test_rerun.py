@@ -232,6 +232,12 @@ def test_a_copied_checkpoint_leaves_its_training_photos_out(project):
     run = advdim.measure("net.py:backbone", "photos", weights=copy, out="run", eight_bit=False)
     assert set(run.samples["file"]) == set(study.samples["file"]) and run.summary["data"]["resize"] == "crop"
 
+    loaded = advdim.load_model("net.py:backbone", weights=copy)
+    again = advdim.measure(loaded, "photos", out="again", eight_bit=False)
+    data = advdim.load_images("photos", model=loaded)
+    assert again.summary["data"]["resize"] == "crop" and set(data.files) == set(run.samples["file"])
+    assert data.preprocessing == advdim.load_images("photos", model=loaded, fit="crop").preprocessing
+
 
 @pytest.mark.parametrize("suffix", [".pt2", ".safetensors"])
 def test_a_hardened_model_is_kept_and_knows_its_photos_anywhere(suffix, project):

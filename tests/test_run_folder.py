@@ -303,15 +303,6 @@ def test_a_study_of_format_1_gives_its_checkpoints_their_split_and_regime(photos
     assert set(run.samples["regime"]) == {"jpeg"}
 
 
-def test_a_network_that_version_0_1_0_trained_is_not_trained_again(study):
-    for record in study.glob("work/*/done.json"):
-        record.write_text(json.dumps(json.loads(record.read_text())["notes"]))
-    trainings = list(study.glob("work/train-*"))
-    assert len(trainings) == 2 and all(Job("", folder, dict).done for folder in trainings)
-    damage(trainings[0] / plan.NETWORK, "cut")
-    assert not Job("", trainings[0], dict).done
-
-
 def test_input_is_never_replaced_and_a_users_files_stay(command, color_model, few_photos, tmp_path):
     assert command("dataset", few_photos, "--out", tmp_path / "set", "--resolutions", "8,16")[0] == 0
     measure(color_model, few_photos, tmp_path / "run", save_examples=True)

@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from advdim.attacks.accuracy import robust_accuracy as robust_accuracy
     from advdim.attacks.api import attack as attack
     from advdim.attacks.constraints import subspaces as subspaces
+    from advdim.loading import load_images as load_images
     from advdim.models.loading import load_model as load_model
     from advdim.smoothing.api import certify as certify
     from advdim.workflows.harden.api import harden as harden
-    from advdim.workflows.loading import load_images as load_images
 
 __version__ = "0.3.0"  # here and not in the metadata, which a checkout has none of
 
@@ -31,7 +31,7 @@ _NAMES = {
     "Square": "attacks.algorithms.square",
     "HopSkipJump": "attacks.algorithms.hopskipjump",
     "InputError": "errors",
-    "load_images": "workflows.loading",
+    "load_images": "loading",
     "load_model": "models.loading",
     "from_jax": "models.loaders.jax",
     "defend": "models.defenses",

@@ -49,7 +49,7 @@ def attack(
     Args:
         model: Any module or function from pixels in [0,1] to class scores.
         images: (N, C, H, W) or (N, H, W, C), float in [0,1], uint8 or uint16; or a list, a Dataset, a
-            DataLoader or the result of `load_images`. uint8 examples come back only with `quantize`.
+            DataLoader, a path for `load_images` or its result. uint8 examples come back only with `quantize`.
         labels: (N,) or one-hot. By default those that come with the images; without any, the model's own
             predictions are attacked. Multi-hot, (N, labels) of 0 and 1, asks to flip any one label.
         target: A class to reach, or one for each image.

@@ -1,6 +1,7 @@
 """Checks on the tensors that a caller passes, with errors that name the fix."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ def checked_images(images: Any, *, box: bool = True) -> Tensor:
 
 def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) -> tuple[Tensor, Any]:
     """Any source of images as one checked tensor; and `labels`, or else those that came with the images."""
+    if isinstance(source, str | Path):
+        from advdim.loading import load_images  # with pandas, which a tensor does not need
+
+        source = load_images(source, model=model)
     if labels is not None:
         refuse_shuffled(source, "labels")
     described = as_classifier(model) if isinstance(source, Images) or is_stream(source) else None

@@ -1,5 +1,6 @@
 """Reading many photos side by side, with the reason for each that cannot be read."""
 
+import math
 import os
 import warnings
 from collections import deque
@@ -13,7 +14,7 @@ from PIL import Image
 
 from advdim import limits, storage
 from advdim.data.collection import Collection, Photo
-from advdim.data.pixels import EIGHT_BIT, as_levels, stacked
+from advdim.data.pixels import EIGHT_BIT, as_levels, as_unit, check_room, unequal
 from advdim.data.preprocessing import Preprocessing
 from advdim.data.viewing import Picture, as_picture, header
 from advdim.errors import InputError, first_line
@@ -135,10 +136,32 @@ def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> Iterator[t
     return attempts(decode, photos, "Decoding")
 
 
-def read_all(photos: Sequence[Photo], preprocessing: Preprocessing) -> tuple[np.ndarray, dict[str, str]]:
-    """The readable photos as (N, C, H, W), and why each of the others is not. See `pixels.stacked`."""
-    results = sorted(decoded(photos, preprocessing), key=lambda entry: entry[0])
-    images = [result for _, result in results if not isinstance(result, str)]
-    reasons = {photos[place].name: result for place, result in results if isinstance(result, str)}
-    nothing = np.empty((0, preprocessing.channels, *preprocessing.size), np.uint8)
-    return stacked(images) if images else nothing, reasons
+def read_all(
+    photos: Sequence[Photo], preprocessing: Preprocessing, *, floats: bool = False
+) -> tuple[np.ndarray, dict[str, str]]:
+    """The readable photos as (N, C, H, W), and why each of the others is not.
+
+    They are float32 in [0,1], or uint8 if every one is and `floats` are not asked for.
+    """
+    images, reasons = np.empty((0, preprocessing.channels, *preprocessing.size), np.uint8), {}
+    for place, result in decoded(photos, preprocessing):
+        if isinstance(result, str):
+            reasons[photos[place].name] = result
+            continue
+        if not len(images):
+            images = _room_for(len(photos), result.shape, np.dtype(np.float32 if floats else result.dtype))
+        if result.shape != images.shape[1:]:
+            raise unequal(images.shape[1:], result.shape)
+        if images.dtype == np.uint8 and result.dtype != np.uint8:
+            images = as_unit(images)
+        images[place] = result if images.dtype == np.uint8 else as_unit(result)
+    readable = [place for place, photo in enumerate(photos) if photo.name not in reasons]
+    for row, place in enumerate(readable):  # in place, since there may be no room for a copy
+        if row != place:
+            images[row] = images[place]
+    return images[: len(readable)], reasons
+
+
+def _room_for(count: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    check_room(count, count * math.prod(shape) * dtype.itemsize)
+    return np.empty((count, *shape), dtype)

@@ -10,9 +10,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
-from advdim import memory
 from advdim.data.images import Images
-from advdim.data.pixels import as_tensor, from_stored, laid_out, unequal
+from advdim.data.pixels import as_tensor, check_room, from_stored, laid_out, unequal
 from advdim.data.preprocessing import Preprocessing, planes
 from advdim.data.streams import Label, count_of, is_array, samples
 from advdim.data.viewing import picture_of
@@ -56,7 +55,7 @@ def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[T
         _check_alike(image, row, len(labels))
         if len(labels) == room:
             room = max(count_of(source) or 1, int(GROWTH * room) + 1)
-            _check_memory(room, (room - len(labels)) * row.nbytes)
+            check_room(room, (room - len(labels)) * row.nbytes)
         row.copy_(image.detach())
         if image.dtype == torch.uint8 and row.is_floating_point():
             row.div_(255)
@@ -71,14 +70,6 @@ def _check_alike(image: Tensor, row: Tensor, index: int) -> None:
         raise unequal(row.shape, image.shape)
     if image.dtype != torch.uint8 and row.dtype == torch.uint8:
         raise InputError(f"Expected images of one type, float or uint8; number {index} is {image.dtype}.")
-
-
-def _check_memory(count: int, need: int) -> None:
-    if need > memory.available():
-        raise InputError(
-            f"{count:,} such images need another {need / 2**30:.0f} GiB. Pass fewer, or use advdim.measure, "
-            "which keeps none in memory."
-        )
 
 
 def _as_tensors(source: Any, preprocessing: Preprocessing | None) -> Iterator[tuple[Tensor, Label]]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advdim import memory
 from advdim.errors import InputError, first_line
 from advdim.limits import check_resolution
 
@@ -164,11 +165,13 @@ def as_gray(images: Tensor) -> Tensor:
     return gray.round().to(torch.uint8) if images.dtype == torch.uint8 else gray
 
 
-def stacked(images: list[np.ndarray]) -> np.ndarray:
-    """uint8 if every image is."""
-    if len(shapes := {image.shape for image in images}) > 1:
-        raise unequal(*sorted(shapes)[:2])
-    return np.stack(images if all(i.dtype == np.uint8 for i in images) else [as_unit(i) for i in images])
+def check_room(count: int, need: int) -> None:
+    """For `count` images, of which `need` bytes are not in memory yet."""
+    if need > memory.available():
+        raise InputError(
+            f"{count:,} such images need another {need / 2**30:.0f} GiB. Pass fewer, or use advdim.measure, "
+            "which keeps none in memory."
+        )
 
 
 def unequal(first: tuple[int, ...], second: tuple[int, ...]) -> InputError:

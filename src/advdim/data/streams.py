@@ -1,7 +1,6 @@
 """Images that are in the caller's hands already: an array, a list, a Dataset or a DataLoader, one by one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,8 +40,6 @@ def count_of(source: Any) -> int | None:
 
 def samples(source: Any) -> Iterator[Sample]:
     """Items may be images, (image, label) pairs or dicts, or batches of any of these."""
-    if isinstance(source, str | Path):
-        raise InputError("Expected images, got a path. Read it with advdim.load_images(path, model=model).")
     if isinstance(source, Images):
         items: Iterable[Any] = [(source.images, source.labels)]
     elif is_array(source):
@@ -55,7 +52,7 @@ def samples(source: Any) -> Iterator[Sample]:
         items = _loaded(source)
     elif is_indexed(source):
         items = (source[index] for index in range(len(source)))
-    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping | str):
         items = source
     else:
         kind = type(source).__name__

@@ -6,13 +6,10 @@ A job counts as finished only while its files, and those of the jobs that it nee
 import json
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from advdim import storage
 from advdim.runs.run import REVISIONS
@@ -37,10 +34,9 @@ class Job:
     @property
     def done(self) -> bool:
         record = _record(self.folder)
-        if "files" not in record:
-            return bool(record) and _holds_a_network(self.folder)
         return (
-            all(
+            "files" in record
+            and all(
                 storage.current_digest(self.folder / name) == digest
                 for name, digest in record["files"].items()
             )
@@ -50,8 +46,7 @@ class Job:
 
     @property
     def notes(self) -> dict[str, Any]:
-        record = _record(self.folder)
-        return record.get("notes", record)
+        return _record(self.folder).get("notes", {})
 
     @property
     def stamp(self) -> str:
@@ -90,14 +85,6 @@ def _record(folder: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def _holds_a_network(folder: Path) -> bool:
-    """Version 0.1.0 recorded no digests. Its networks took too long to train again, and show any cut."""
-    for path in folder.glob("*.safetensors"):
-        with suppress(SafetensorError), safe_open(path, "np"):
-            return True
-    return False
-
-
 def _erase(folder: Path) -> None:
     """A job's record and the files that it lists. A network stays until another takes its place."""
     files = _record(folder).get("files", {})
@@ -110,7 +97,7 @@ def _erase(folder: Path) -> None:
 def forget_results(work: Path) -> None:
     """Have every job in `work` computed again, except those that train a network."""
     for record in list(work.glob(f"*-{'[0-9a-f]' * storage.KEY_LENGTH}/{RECORD}")):
-        if not _holds_a_network(record.parent):
+        if not any(record.parent.glob("*.safetensors")):
             _erase(record.parent)
 
 

@@ -19,13 +19,13 @@ from advdim.models.loaders.huggingface import load_huggingface
 from advdim.models.loaders.keras import load_keras
 from advdim.models.loaders.pt2 import load_pt2
 from advdim.models.normalizing import Statistic, in_bgr, normalized
+from advdim.models.origin import TRAINED_SUFFIXES
 from advdim.models.own_code import Code, names_code, own_backbone
 from advdim.models.statements import statement_in
 from advdim.models.weights import Weights, load_into, open_weights, read_weights, without_architecture
 
 FORMS = "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2, .onnx, .keras or .safetensors file"
 LIBRARIES = ("timm:", "torchvision:")
-TRAINED_FILES = (".safetensors", ".pt2")  # as a study and `harden` write them
 
 
 def load_model(
@@ -63,7 +63,7 @@ def load_model(
     else:
         model = _load(str(name), None, size, names)
     source = file or Path(str(name)).expanduser()
-    model.file = source if source.suffix.lower() in TRAINED_FILES else None
+    model.file = source if source.suffix.lower() in TRAINED_SUFFIXES else None
     return described_by_user(model, mean=mean, std=std, resolution=size, classes=names, bgr=bgr).eval()
 
 

@@ -38,6 +38,20 @@ class CropRecipe:
 
 
 @dataclass(frozen=True)
+class OwnRecipe:
+    """Stands for the user's code, which made the images that a model was hardened on. No file holds code."""
+
+    def __call__(self, image: Image.Image, size: Size) -> np.ndarray:
+        raise InputError(
+            "This model was trained on images that your own code prepared. Give that code as --transform. If "
+            "it only resized them, give --fit squash or --fit crop."
+        )
+
+    def __str__(self) -> str:
+        return "The user's own code, which this file does not hold."
+
+
+@dataclass(frozen=True)
 class TimmRecipe:
     interpolation: str
     crop_pct: float

@@ -157,15 +157,8 @@ def _distance(column: str, side: str) -> Cell:
 
 def report(run: Run) -> Report:
     summary, pairs = run.summary, run.tables["pairs"]
-    differences = summary.get("differences", {})
-    if "differences" not in summary:  # 0.1.0 kept only the MSE of the photos that both got right
-        unknown = dict.fromkeys(["right_first", "right_second", "own_first", "own_second"], np.nan)
-        pairs = pairs.assign(**unknown, at_chance_first=False, at_chance_second=False)
-        if not summary["same_data"]:
-            differences = {"some runs": {"photos": "they were matched by name"}}
-    column, figure = (
-        ("mse", "MSE90") if summary.get("norm", "l2") == "l2" else ("distance", "Distance at 90%")
-    )
+    differences = summary["differences"]
+    column, figure = ("mse", "MSE90") if summary["norm"] == "l2" else ("distance", "Distance at 90%")
     table, right = _results(pairs, column), both_right(pairs)
 
     names = {heading: text(name) for heading, name in NAMES.items()}

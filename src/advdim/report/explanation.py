@@ -55,7 +55,7 @@ NULL_TOLERANCE = 0.05
 def series_of(run: Run) -> pd.DataFrame:
     """The controls' rows, each completed by the lowest resolution, where it is the standard network."""
     rows, controls = curves.untargeted(run.samples), run.tables["controls"]
-    backbone = run.summary.get("explained", run.summary["settings"]["backbones"][0])
+    backbone = run.summary["explained"]
     standard = rows[(rows["model"] == backbone) & (rows["regime"] == "standard")]
     lowest = standard[standard["resolution"] == min(run.summary["data"]["resolutions"])]
     shared = [lowest.assign(regime=name) for name in controls["regime"].unique() if name != "linear"]

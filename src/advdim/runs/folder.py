@@ -17,8 +17,9 @@ from filelock import FileLock, Timeout
 
 from advdim import storage
 from advdim.errors import InputError
+from advdim.models.origin import NETWORKS
 from advdim.progress import say
-from advdim.runs.checkpoints import NETWORKS, keep_networks
+from advdim.runs.checkpoints import keep_networks
 from advdim.runs.run import MARKER, REPORT, SETTINGS, SUMMARY, WORK, Run, check_format
 
 IGNORED = (".ds_store", "thumbs.db", "desktop.ini")

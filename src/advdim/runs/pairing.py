@@ -10,7 +10,6 @@ from advdim.runs.run import Run
 
 ATTACK = ("method", "norm", "effort", "step", "queries")
 RESIZING, NORMALIZATION, DEFENSE = ("fit", "sizes"), ("mean", "std"), ("defense", "jpeg_quality")
-FIRST_ATTACK = "3"  # the revision of the attack in runs that do not record it
 
 
 def check_comparable(run: Run) -> None:
@@ -19,7 +18,7 @@ def check_comparable(run: Run) -> None:
 
 
 def _digests(run: Run) -> pd.Series | None:
-    """By file name. Version 0.1.0 stored none."""
+    """By file name, if the run has them."""
     table = run.tables.get("photos", run.tables.get("split", pd.DataFrame()))
     if "digest" not in table:
         return None
@@ -43,7 +42,7 @@ def differences(first: Run, second: Run) -> dict[str, str]:
 
     def described(run: Run) -> dict[str, Any]:
         settings = run.summary["settings"]
-        revision = run.summary["versions"].get("attack", FIRST_ATTACK)
+        revision = run.summary["versions"]["attack"]
         quality = settings.get("jpeg_quality") if settings.get("defense") == "jpeg" else None
         resize = run.summary["data"].get("resize", settings["fit"])
         return settings | {"jpeg_quality": quality, "revision": revision, "fit": resize}

@@ -15,6 +15,7 @@ LOOSE_BY = {
     "mse_default_loose": NO_GRADIENT,
     "distance_default_loose": NO_GRADIENT,
 }
+FIRST_ATTACK = "3"  # the revision of the attack in 0.1.0, which did not record it
 Tables = dict[str, pd.DataFrame]
 
 
@@ -25,9 +26,10 @@ def upgraded(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], T
         summary = summary | {"data": {"levels": 255} | summary["data"]}
     if "gallery" in tables and "brightened" not in tables["gallery"]:
         tables = tables | {"gallery": tables["gallery"].assign(brightened=1.0)}
-    if "pairs" in tables:  # a comparison keeps no findings that could tell
-        flags = {flag: False for flag in ("loose_first", "loose_second") if flag not in tables["pairs"]}
-        return summary, tables | {"pairs": tables["pairs"].assign(**flags)}
+    if "controls" in tables:
+        summary = {"explained": summary["settings"]["backbones"][0]} | summary
+    if "pairs" in tables:
+        return _comparison(summary, tables)
     if "networks" not in summary:
         return summary, tables
     budgets = _challenged(summary["settings"], tables.get("samples", pd.DataFrame()))
@@ -50,9 +52,22 @@ def without_verdict_in_answer(summary: dict[str, Any]) -> dict[str, Any]:
 def _with_its_release(summary: dict[str, Any]) -> dict[str, Any]:
     """Release 0.2.0 called itself 0.1.0. Unlike that one, it recorded the revision of its attack."""
     versions = summary.get("versions", {})
-    if versions.get("advdim") == "0.1.0" and "attack" in versions:
-        return summary | {"versions": versions | {"advdim": "0.2.0"}}
-    return summary
+    if versions.get("advdim") != "0.1.0":
+        return summary
+    known = {"advdim": "0.2.0"} if "attack" in versions else {"attack": FIRST_ATTACK}
+    return summary | {"versions": versions | known}
+
+
+def _comparison(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], Tables]:
+    """It keeps no findings that could tell a loose figure."""
+    unknown: dict[str, Any] = dict.fromkeys(("loose_first", "loose_second"), False)
+    if "differences" not in summary:  # 0.1.0 kept only the MSE of the photos that both got right
+        unknown |= dict.fromkeys(("right_first", "right_second", "own_first", "own_second"), np.nan)
+        unknown |= dict.fromkeys(("at_chance_first", "at_chance_second"), False)
+        by_name = {"some runs": {"photos": "they were matched by name"}}
+        summary = summary | {"norm": "l2", "differences": {} if summary["same_data"] else by_name}
+    lacking = {name: value for name, value in unknown.items() if name not in tables["pairs"]}
+    return summary, tables | {"pairs": tables["pairs"].assign(**lacking)}
 
 
 def _challenged(settings: dict[str, Any], rows: pd.DataFrame) -> list[float]:

@@ -4,14 +4,13 @@ import csv
 import json
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from advdim import storage
 from advdim.data.collection import Collection, Photo
-from advdim.data.decoding import WORKERS, inspected
+from advdim.data.decoding import in_parallel, inspected
 from advdim.data.ladder import Ladder, build_ladder, fit_ladder
 from advdim.data.listing import list_study_images
 from advdim.data.pixels import as_levels
@@ -81,8 +80,8 @@ def _export(settings: Selecting, given: Collection | None) -> dict[str, Any]:
                     as_levels(rung[ladder.rows_of([photo])][0], levels),
                 )
 
-        with ThreadPoolExecutor(WORKERS) as pool, bar("Writing", len(photos)) as advance:
-            for _ in pool.map(write, photos):
+        with bar("Writing", len(photos)) as advance:
+            for _ in in_parallel(write, photos):
                 advance(1)
         replace_outputs(folder, "images", written)
         with (

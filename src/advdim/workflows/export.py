@@ -11,21 +11,20 @@ from torch import Tensor, nn
 
 from advdim import devices, storage
 from advdim.errors import InputError, first_line
+from advdim.loading import load_images
 from advdim.models.adapters import adapted, as_classifier
 from advdim.models.carried import CarriedSplit
-from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Logits, as_logits, evaluating, in_float32, size_of
 from advdim.models.exporting.graphs import WRITERS
 from advdim.models.exporting.weights import around, bare_network, exported_description, save_weights
 from advdim.models.jpeg import JPEG
 from advdim.models.loading import described_by_user, load_model
 from advdim.models.normalizing import Statistic
+from advdim.models.origin import Origin
 from advdim.models.own_code import CPU, OwnDefense
 from advdim.models.predicting import channels_for
 from advdim.models.recipes import CropRecipe
 from advdim.models.weights import load_into, read_weights
-from advdim.runs.checkpoints import study_fit
-from advdim.workflows.loading import load_images
 
 SUFFIXES = (".safetensors", *WRITERS)
 # Of the largest score. Another runtime's float32 is off by about 1e-6 of it, and a lost layer by about 1.
@@ -69,7 +68,7 @@ def export(
     told["bgr"] = bgr
     if name or weights:
         original = load_model(model, weights=weights, **told)
-        if study_fit(Path(str(weights) if needs_code(weights) else str(name)).expanduser()) == "crop":
+        if original.file and Origin(original.file).fit == "crop":
             original.recipe = CropRecipe()
     elif callable(model):
         original = described_by_user(as_classifier(model), **told)
@@ -141,7 +140,9 @@ def _scores(model: Logits, batches: list[Tensor]) -> Tensor:
 
 
 def _difference(scores: Tensor, truth: Tensor) -> float:
-    return float((scores - truth).abs().max() / truth.abs().max().clamp(min=torch.finfo().tiny))
+    """A class that both mask by minus infinity is no difference."""
+    gap = (scores - truth).where(scores != truth, 0).abs().max()
+    return float(gap / truth.nan_to_num(neginf=0).abs().max().clamp(min=torch.finfo().tiny))
 
 
 def _own_scores(model: Classifier, batches: list[Tensor]) -> Tensor:

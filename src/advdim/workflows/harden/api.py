@@ -1,6 +1,9 @@
 """`advdim.harden`."""
 
 import logging
+from dataclasses import replace
+from itertools import batched
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,14 @@ from advdim import devices
 from advdim.attacks.inputs import checked_classes, model_inputs
 from advdim.data.images import Images
 from advdim.errors import InputError
+from advdim.loading import load_images
 from advdim.models.contract import device_of
 from advdim.settings.declaring import validated
 from advdim.training.examples import Examples
+from advdim.training.finetune import BATCH
 from advdim.training.hardening import SCORED, Hardening, train_robustly
 from advdim.training.threat import Threat
-from advdim.training.trainable import check_trainable, trainable_copy
+from advdim.training.trainable import Trainable, check_trainable, trainable_copy
 from advdim.workflows.harden.settings import Training
 
 HELD_OUT = 0.1  # of the images, to choose the epoch on
@@ -54,6 +59,8 @@ def harden(
     given = {"eps": eps, "norm": norm, "epochs": epochs, "learning_rate": learning_rate}
     plan = plan_of(validated(Training, given | {"mirror": mirror, "seed": seed}))
     check_trainable(model)
+    if isinstance(images, str | Path):
+        images = load_images(images, model=model, split="all")
     images = images.for_training() if isinstance(images, Images) else images
     pixels, labels = model_inputs(model, images, labels)
     if labels is None:
@@ -73,7 +80,22 @@ def harden(
     with trainable_copy(model, train) as copy:
         checked_classes("labels", labels, len(pixels), copy.classes)
         logger.info("Hardened: %s", train_robustly(copy, train, validation, plan))
+        _refuse_one_class(copy, train)
     return copy.module
+
+
+@torch.no_grad()
+def _refuse_one_class(copy: Trainable, train: Examples) -> None:
+    """Such a model withstands every attack, and this function has no page to say why."""
+    first_of_each = np.unique(train.labels, return_index=True)[1]
+    rows = np.union1d(first_of_each, np.arange(min(SCORED, len(train))))
+    parts = (replace(train, layout=copy.layout).batch(np.array(some)) for some in batched(rows, BATCH))
+    said = torch.cat([copy.logits(images).argmax(1) for images, _ in parts]).unique()
+    if len(said) == 1 < len(first_of_each):
+        raise InputError(
+            f"The hardened model gives class {int(said)} to every image. Lower eps or learning_rate, or "
+            "train for more epochs."
+        )
 
 
 def plan_of(settings: Training) -> Hardening:

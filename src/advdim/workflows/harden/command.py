@@ -44,4 +44,4 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
         with claimed(folder, "harden", inputs) as claim:
             if not target.source:
                 forget_results(claim.work)
-            return claim.publish(write_report(record.added_to(harden_into(claim, settings, target))))
+            return claim.publish(write_report(record.added_to(harden_into(claim, settings, target, images))))

@@ -10,6 +10,7 @@ import pandas as pd
 from safetensors.torch import load_file
 
 from advdim import devices, storage
+from advdim.data.images import Images
 from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import execute
@@ -17,9 +18,9 @@ from advdim.jobs.job import PROGRESS, Job, job_folder
 from advdim.jobs.workbench import Workbench
 from advdim.models.carried import to_carry
 from advdim.models.checkpoint import weights_digest, write_tensors
-from advdim.models.contract import Classifier, resolution_of
-from advdim.models.recipes import CropRecipe
-from advdim.runs.checkpoints import NETWORKS
+from advdim.models.contract import Classifier, Preprocess, resolution_of
+from advdim.models.origin import NETWORKS
+from advdim.models.recipes import CropRecipe, OwnRecipe
 from advdim.runs.folder import Claim
 from advdim.runs.run import Run, replace_outputs, write_run
 from advdim.training.hardening import ATTACK_STEPS, SCORED, default_epochs, train_robustly
@@ -34,12 +35,12 @@ STATE, HARDENED = "state.safetensors", "hardened"
 TESTED = 500  # photos, unless a limit is given: an interval of at most 4.5 points either way
 
 
-def harden_into(claim: Claim, settings: HardenSettings, target: Target) -> Run:
+def harden_into(claim: Claim, settings: HardenSettings, target: Target, images: Any) -> Run:
     split = split_photos(target, claim.scratch / "pixels")
     limit = settings.limit or TESTED
     tested = split.part("test", limit, settings.seed)
     before = target.subject(target.resolutions[0])
-    training = training_job(claim.work, settings, target, split, before.key)
+    training = training_job(claim.work, settings, target, split, before.key, _recipe(target, images))
 
     def hardened() -> Classifier:
         model = copy_of(target.model)
@@ -77,12 +78,19 @@ def harden_into(claim: Claim, settings: HardenSettings, target: Target) -> Run:
     return write_run(claim.draft, "harden", summary, tables)
 
 
-def training_job(work: Path, settings: HardenSettings, target: Target, split: Split, model_key: str) -> Job:
+def training_job(
+    work: Path,
+    settings: HardenSettings,
+    target: Target,
+    split: Split,
+    model_key: str,
+    recipe: Preprocess | None,
+) -> Job:
     parts = split.part("train", None, settings.seed), split.part("validation", SCORED, settings.seed)
     plan = replace(plan_of(settings), epochs=settings.epochs or default_epochs(len(parts[0])))
 
     def train(folder: Path) -> dict[str, Any]:
-        model = _described(target)
+        model = _described(target, recipe)
         name = HARDENED + _format_for(model)
         train, validation = (split.examples(photos, target) for photos in parts)
         with trainable_copy(model, train) as copy:
@@ -92,19 +100,28 @@ def training_job(work: Path, settings: HardenSettings, target: Target, split: Sp
         return notes | {"file": name, "validated": len(validation), "weights": weights_digest(copy.module)}
 
     photos = [[(p.digest, target.outputs[p.label or ""]) for p in part] for part in parts]
-    key = storage.key_of(model_key, photos, target.class_names, repr(plan))
+    key = storage.key_of(model_key, photos, target.class_names, repr(plan), repr(recipe))
     cost = len(parts[0]) * (plan.epochs or 0) * (ATTACK_STEPS[0] + 2)
     subject = (target.name, target.resolutions[0])
     return Job(f"Harden: {target.name}", job_folder(work, "harden", key), train, (), cost, subject)
 
 
-def _described(target: Target) -> Classifier:
+def _recipe(target: Target, images: Any) -> Preprocess | None:
+    """What really stands between a photo and the model in this run. None is a resize of the whole photo."""
+    span, preprocessing = target.photos[0].span, target.preprocessing(target.resolutions[0])
+    tensors = span and span.prepared and not isinstance(images, str | Path)
+    made_alike = isinstance(images, Images) and images.preprocessing == str(preprocessing)
+    if preprocessing.transform or (tensors and not made_alike):
+        return OwnRecipe()
+    return CropRecipe() if target.fit == "crop" else preprocessing.recipe
+
+
+def _described(target: Target, recipe: Preprocess | None) -> Classifier:
     """The model with the classes, size and resize that this run uses, which its file is to record."""
     model = target.model.rebuilt(list(target.model.before))
     model.classes, model.channels, model.regime = target.class_names, target.channels, HARDENED
     model.resolution = resolution_of(target.sizes[target.resolutions[0]])
-    if target.fit:
-        model.recipe = CropRecipe() if target.fit == "crop" else None
+    model.recipe = recipe
     return model
 
 

@@ -28,7 +28,8 @@ from advdim.workflows.study.plan import Plan
 LINEAR_TRAINING_IMAGES = 8000  # its memory grows with their square
 
 
-def control_jobs(plan: Plan) -> list[Job]:
+def control_jobs(plan: Plan) -> dict[tuple[str, int], list[Job]]:
+    """By control and resolution."""
     backbone, (lowest, *higher) = plan.settings.backbones[0], plan.ladder.rungs
     recipe = attacking.recipe_of(plan.settings).bare()
     attack = partial(
@@ -49,18 +50,19 @@ def control_jobs(plan: Plan) -> list[Job]:
     def coarse(resolution: int) -> Constraints:
         return Constraints(subspace=subspaces.upsampled(plan.ladder.rungs[resolution].shape, lowest))
 
-    jobs = [_linear_job(plan, resolution) for resolution in plan.ladder.rungs if plan.later_seed is None]
+    jobs = {("linear", r): [_linear_job(plan, r)] for r in plan.ladder.rungs if plan.later_seed is None}
     for r in higher:
         own = plan.subject(backbone, "freedom", r, plan.training(backbone, r, "standard"))
-        jobs += attack(own, constraints=partial(coarse, r), variant=lowest)
+        jobs["freedom", r] = attack(own, constraints=partial(coarse, r), variant=lowest)
         blurred = partial(enlarged, r, "bilinear")
         training = plan.training(backbone, r, "standard", blurred, source=("upsampled", lowest))
         training = replace(training, name=f"{training.name}, on images from {lowest} px")
-        jobs += attack(plan.subject(backbone, "information", r, training, blurred))
-        jobs += attack(shrinking(plan.subject(backbone, "downsampling", r, base)))
+        jobs["information", r] = attack(plan.subject(backbone, "information", r, training, blurred))
+        jobs["downsampling", r] = attack(shrinking(plan.subject(backbone, "downsampling", r, base)))
     # The null case is exact only at whole multiples, and on the very images that the network was tested on.
     for r in sorted({lowest * max(2, round(r / lowest)) for r in higher}):
-        jobs += attack(shrinking(plan.subject(backbone, "null", r, base, partial(enlarged, r, "nearest"))))
+        repeated = partial(enlarged, r, "nearest")
+        jobs["null", r] = attack(shrinking(plan.subject(backbone, "null", r, base, repeated)))
     return jobs
 
 

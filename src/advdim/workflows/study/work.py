@@ -1,6 +1,6 @@
 """`advdim study`: build the ladder, run the plan, and write the run."""
 
-import re
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
@@ -21,8 +21,9 @@ from advdim.jobs.execution import Pool, execute
 from advdim.jobs.job import Job, in_order
 from advdim.models.backbones import checked_backbone
 from advdim.models.denoiser import load_denoiser
+from advdim.models.origin import NETWORKS
 from advdim.models.own_code import Code, own_backbone, own_defense
-from advdim.runs.checkpoints import NETWORKS, checkpoint_name
+from advdim.runs.checkpoints import checkpoint_name
 from advdim.runs.run import Run, replace_outputs, write_run
 from advdim.workflows.dataset import describe, selected
 from advdim.workflows.localize import work as localizing
@@ -86,25 +87,31 @@ def first_jobs(plan: Plan) -> list[Job]:
     return in_order([job for n in networks_of(plan) for job in (n.training, *n.validation, *n.untargeted)])
 
 
-def extra_jobs(plan: Plan) -> dict[str, list[Job]]:
-    """Further jobs, by the name of the table that their rows make."""
-    extras = {}
-    if plan.settings.localize:
-        extras["localization"] = localizing.conformal_jobs(
-            plan.work, plan.ladder, COVERAGE, plan.settings.seed
-        )
-        extras["separation"] = localizing.separation_jobs(plan.work, plan.ladder, plan.tested, plan.device)
-    if plan.settings.explain:
-        extras["controls"] = [job for seed in plan.seeds for job in controls.control_jobs(seed)]
+def extra_jobs(plan: Plan) -> dict[str, list[list[Job]]]:
+    """Further jobs, by the table that their rows make, in groups whose rows are shown whole or not at all."""
+    settings, extras = plan.settings, {}
+    if settings.localize:
+        volumes = localizing.conformal_jobs(plan.work, plan.ladder, COVERAGE, settings.seed)
+        neighbors = localizing.separation_jobs(plan.work, plan.ladder, plan.tested, plan.device)
+        extras |= {"localization": [[job] for job in volumes], "separation": [[job] for job in neighbors]}
+    if settings.explain:
+        of_all_seeds = defaultdict[tuple[str, int], list[Job]](list)
+        for seed in plan.seeds:
+            for control, jobs in controls.control_jobs(seed).items():
+                of_all_seeds[control] += jobs
+        extras["controls"] = list(of_all_seeds.values())
     return extras
+
+
+def _each(extras: dict[str, list[list[Job]]]) -> list[Job]:
+    return [job for groups in extras.values() for group in groups for job in group]
 
 
 def all_jobs(plan: Plan) -> list[Job]:
     """Before the most robust networks are known, the first at each resolution stands in for them."""
     per_rung = len(plan.networks) // len(plan.ladder.rungs)
     aimed = networks_of(plan)[:: 1 if plan.settings.targeted_networks == "all" else per_rung]
-    extras = [job for jobs in extra_jobs(plan).values() for job in jobs]
-    return in_order(first_jobs(plan) + [job for n in aimed for job in n.targeted] + extras)
+    return in_order(first_jobs(plan) + [job for n in aimed for job in n.targeted] + _each(extra_jobs(plan)))
 
 
 def _whole(networks: list[NetworkJobs], jobs: Callable[[NetworkJobs], list[Job]]) -> list[NetworkJobs]:
@@ -132,7 +139,7 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
         chosen |= most_robust(validation, results.stacked([results.gather(n.untargeted) for n in finished]))
     best = [n for n in finished if chosen[n.subject.resolution] == (n.subject.model, n.subject.regime)]
     aimed = finished if settings.targeted_networks == "all" else best
-    later = [job for n in aimed for job in n.targeted] + [job for jobs in extras.values() for job in jobs]
+    later = [job for n in aimed for job in n.targeted] + _each(extras)
     failures |= execute([job for job in in_order(later) if job.name not in failures], pool)
     aimed = _whole(aimed, lambda n: n.targeted)
 
@@ -176,11 +183,8 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
         ),
         "ladder": _examples(plan.ladder),
     }
-    for name, jobs in extras.items():
-        by_title: dict[str, list[Job]] = {}
-        for job in jobs:
-            by_title.setdefault(re.split(r", (?:seed|images) \d", job.name)[0], []).append(job)
-        tables[name] = results.stacked([results.gather(group) for group in by_title.values()])
+    for name, groups in extras.items():
+        tables[name] = results.stacked([results.gather(group) for group in groups])
     if "controls" in tables:
         summary["explained"] = plan.label(settings.backbones[0])
         tables["controls"] = _with_seed(tables["controls"], plan.seed)

@@ -19,13 +19,13 @@ from advdim.jobs.job import Lazy
 from advdim.models.adapters import as_classifier
 from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Model, in_float32
-from advdim.models.loading import TRAINED_FILES, described_by_user, load_function, load_model
+from advdim.models.loading import described_by_user, load_function, load_model
+from advdim.models.origin import SUFFIX, TRAINED_SUFFIXES, Origin, inside, split_for
 from advdim.models.predicting import channels_for
-from advdim.runs.checkpoints import SUFFIX, regime_in_name, study_fit
 from advdim.settings.common import Gating, OfModel
 from advdim.workflows.target import sanity
 from advdim.workflows.target.reuse import source_key
-from advdim.workflows.target.sampling import inside, sampled, split_for
+from advdim.workflows.target.sampling import sampled
 from advdim.workflows.target.target import Target, first_readable
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Candidate:
         if self.model is not None:
             return self.model.file if isinstance(self.model, Classifier) else None
         file = Path(self.settings.weights or self.settings.model).expanduser()
-        return file if file.suffix.lower() in TRAINED_FILES else None
+        return file if file.suffix.lower() in TRAINED_SUFFIXES else None
 
 
 @contextmanager
@@ -116,7 +116,7 @@ def _target(
 ) -> Target:
     settings, model, transform = candidate.settings, candidate.model, candidate.transform
     device, given_names = devices.resolve(settings.device), read_class_names(settings.classes)
-    checkpoint = candidate.checkpoint
+    checkpoint, trained = candidate.checkpoint, candidate.trained_file
     collection, photos, others, count, copies = sampled(settings, everything, split, shared, spare)
 
     loaded = Lazy(lambda: _load(settings, model, given_names, device))
@@ -138,10 +138,10 @@ def _target(
         split,
         sizes,
         channels=channels,
-        fit=settings.fit or (study_fit(checkpoint) if checkpoint else None),
+        fit=settings.fit or (Origin(trained).fit if trained else None),
         transform=function,
         source=source_key(settings.model) if model is None and not settings.transform else None,
-        regime=(classifier.regime or regime_in_name(checkpoint) or "standard") if checkpoint else None,
+        regime=Origin(checkpoint).regime if checkpoint else None,
         sampled=count,
         copies=copies,
         listed_share=1.0 if splits else len(everything.photos) / entries,

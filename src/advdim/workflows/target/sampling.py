@@ -1,38 +1,13 @@
 """Which of the listed photos a model is attacked on."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from advdim.data.collection import UNLABELLED_SPLIT, Collection, Photo, sample
 from advdim.data.copies import distinct
 from advdim.data.decoding import inspected
-from advdim.errors import InputError
-from advdim.runs.checkpoints import with_study_split
+from advdim.models.origin import inside
 from advdim.settings.common import OfModel
-
-
-def split_for(
-    everything: Collection, asked: str | None, trained: Path | None
-) -> tuple[Collection, str | None]:
-    """The photos, split as in the run that made the file `trained` if there was one; and the split to use."""
-    studied = with_study_split(everything, trained) if trained else None
-    everything = studied or everything
-    splits = {photo.split for photo in everything.photos} - {None}
-    if studied and not asked and "test" not in splits:
-        raise InputError(
-            f"The study trained or chose {trained} on all of these photos. Give it others, or pass "
-            "--split all."
-        )
-    split = asked or next((name for name in ("test", "validation") if name in splits), None)
-    if split not in (None, "all", *splits):
-        labelled = "labelled " * (UNLABELLED_SPLIT in everything.skipped.values())
-        raise InputError(f"The images have no {labelled}{split} split.")
-    return everything, split
-
-
-def inside(everything: Collection, split: str | None) -> list[Photo]:
-    return [photo for photo in everything.photos if split in (None, "all", photo.split)]
 
 
 class Sample(NamedTuple):

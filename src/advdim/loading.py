@@ -9,21 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from advdim import memory
 from advdim.data.class_names import match_classes, output_names, settle_order
 from advdim.data.collection import SPLITS, Collection
-from advdim.data.decoding import decoded, inspected
+from advdim.data.decoding import inspected, read_all
 from advdim.data.images import Images
 from advdim.data.listing import list_images
-from advdim.data.pixels import as_unit, unequal
 from advdim.data.preprocessing import FITS, USUAL_SIDE, Preprocessing, checked_size, usual_size
 from advdim.data.split import ORDER
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
+from advdim.models.origin import Origin, inside, split_for
 from advdim.models.predicting import channels_for, clean_logits
-from advdim.workflows.target.sampling import inside, split_for
 
 FOR_BANDS = 7  # photos, so that a few odd ones are outvoted
 SURVEYED = 64  # photos enough to tell their usual size, and which order of classes fits
@@ -80,6 +77,8 @@ def load_images(
         resolution = classifier.resolution or usual_size(
             [photo.side for photo in inspected(collection.sample(SURVEYED, seed)).photos]
         )
+    if classifier and classifier.file:
+        fit = fit or Origin(classifier.file).fit
     size, plain_fit = checked_size(USUAL_SIDE if resolution is None else resolution), fit or "squash"
     bands = _bands_of(collection)
     preprocessing = Preprocessing(size, bands, choose("fit", plain_fit, FITS), None, transform, ladder=True)
@@ -88,7 +87,8 @@ def load_images(
         channels = channels_for(classifier, size, bands)
         preprocessing = replace(preprocessing, channels=channels, recipe=recipe, ladder=studied)
 
-    images, collection = _decoded(collection, preprocessing)
+    pixels, reasons = read_all(collection.photos, preprocessing, floats=True)
+    collection, images = collection.without(reasons), torch.from_numpy(pixels)
     if collection.skipped:
         name, reason = next(iter(collection.skipped.items()))
         warnings.warn(f"{len(collection.skipped)} files left out, such as {name} ({reason}).", stacklevel=2)
@@ -121,27 +121,3 @@ def _bands_of(collection: Collection) -> int:
         return inspected(replace(collection, photos=collection.photos[::stride])).bands
     except InputError:
         return inspected(collection).bands
-
-
-def _decoded(collection: Collection, preprocessing: Preprocessing) -> tuple[Tensor, Collection]:
-    photos, images, reasons = collection.photos, None, {}
-    for place, result in decoded(photos, preprocessing):
-        if isinstance(result, str):
-            reasons[photos[place].name] = result
-            continue
-        if images is None:
-            if (need := 4 * len(photos) * result.size) > memory.available():
-                raise InputError(
-                    f"These images need {need / 2**30:.0f} GiB. Pass a limit, or stream them with "
-                    "advdim.measure."
-                )
-            images = np.empty((len(photos), *result.shape), np.float32)
-        if result.shape != images.shape[1:]:
-            raise unequal(images.shape[1:], result.shape)
-        as_unit(result, out=images[place])
-    kept = collection.without(reasons)
-    assert images is not None
-    for row, place in enumerate(i for i, photo in enumerate(photos) if photo.name not in reasons):
-        if row != place:
-            images[row] = images[place]
-    return torch.from_numpy(images[: len(kept.photos)]), kept
