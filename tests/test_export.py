@@ -1,5 +1,6 @@
 """`advdim export`: files that stand on their own, and that advdim reads back whole."""
 
+import resource
 import subprocess
 import sys
 
@@ -161,3 +162,20 @@ def test_weights_of_the_users_own_code_reopen_with_that_code(tmp_path, nets, com
             advdim.load_model(path)
         model = advdim.load_model(code.name, weights=path)
         assert model.classes == CLASSES and np.allclose(model(images).detach(), truth.detach(), atol=1e-5)
+
+
+def test_a_masked_class_is_exported_and_a_full_disk_is_named(tmp_path):
+    network = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
+    network[1].bias.data[2] = -torch.inf
+    file = advdim.export(network, tmp_path / "masked.pt2", resolution=4).path
+    images = torch.rand(2, 3, 4, 4)
+    assert torch.equal(torch.export.load(file).module()(images), network(images))
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            advdim.export(network, tmp_path / "full.pt2", resolution=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.iterdir()] == ["masked.pt2"]

@@ -72,7 +72,7 @@ def test_the_original_and_the_world_stay_as_they_are():
     model.drop.eval()
     state, pixels, random = copy.deepcopy(model.state_dict()), images.clone(), torch.get_rng_state()
     with torch.inference_mode():
-        hardened = advdim.harden(model, images, labels, eps="4/255", norm="linf", epochs=2)
+        hardened = advdim.harden(model, images, labels, eps="4/255", norm="linf", epochs=30)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(images, pixels) and torch.equal(torch.get_rng_state(), random)
     assert model.training and not model.drop.training and not any(m.training for m in hardened.modules())
@@ -122,6 +122,26 @@ def test_a_class_that_mirroring_would_change_is_kept():
         for how in ({}, {"mirror": True})
     ]
     assert losses[0] < 0.35 and losses[1] > 0.45
+
+
+def test_a_rare_class_is_not_given_up():
+    """At this budget the rare class can hardly be robust, so plain training never says it."""
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.tensor([0] * 300 + [1] * 300 + [2] * 20)
+    centers = torch.tensor([[0.3, 0.3], [0.7, 0.3], [0.3, 0.45]]).repeat_interleave(8, 1).view(3, 1, 4, 4)
+    images = centers[labels] + 0.02 * torch.randn(len(labels), 1, 4, 4, generator=generator)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
+    hardened = advdim.harden(model, images, labels, eps=0.05, norm="linf", epochs=20, learning_rate=0.05)
+    right = hardened(images).argmax(1) == labels
+    assert all(right[labels == label].float().mean() > 0.9 for label in range(3))
+
+
+def test_a_model_that_ends_up_saying_one_class_is_an_error():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(60, 8), nn.ReLU(), nn.Linear(8, 2))
+    with pytest.raises(InputError, match="to every image"):
+        advdim.harden(model, *two_cues(100), eps=EPS, norm="linf", epochs=3, learning_rate=10)
 
 
 class Detached(nn.Linear):

@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 
 import advdim
 from advdim.training import loop
+from advdim.workflows.harden import work
 
 pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
@@ -95,6 +96,59 @@ def test_copies_stay_out_of_the_test_and_no_gain_is_called_none(net, photos, tmp
     assert set(run.samples["file"]) == {f"test/{name}/new.png" for name in ("red", "green", "blue")}
     assert not run.summary["helped"] and run.summary["answer"].startswith("Hardening did not help")
     assert "3 more were left out" in run.report.read_text()
+
+
+@pytest.mark.parametrize("side", [32, 64])
+def test_small_jpeg_copies_stay_out_of_the_test(side, net, tmp_path):
+    rng, root = np.random.default_rng(side), tmp_path / "photos"
+    for channel, name in enumerate(["red", "green", "blue"]):
+        for split in ("train", "test"):
+            (root / split / name).mkdir(parents=True)
+        scenes = (rng.uniform(0, 150, (14, 12, 12, 1)) + rng.uniform(0, 40, (14, 12, 12, 3))).astype(np.uint8)
+        scenes[..., channel] += 60
+        fresh, *seen = (Image.fromarray(scene).resize((side, side), Image.BICUBIC) for scene in scenes)
+        fresh.save(root / "test" / name / "new.jpg")
+        for place, image in enumerate(seen):
+            image.save(root / "train" / name / f"{place}.png")
+            image.save(root / "test" / name / f"{place}.jpg", quality=30 + 5 * place)
+    model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(8), advdim.load_model(net).network)
+    options = {"eps": 0.01, "norm": "l2", "epochs": 1, "resolutions": side, "allow_chance": True}
+    run = advdim.run_harden(model, root, out=tmp_path / "run", **options)
+    assert set(run.samples["file"]) == {f"test/{name}/new.jpg" for name in ("red", "green", "blue")}
+
+
+def test_a_class_that_collapses_is_named_and_is_no_help(net, photos, tmp_path, monkeypatch):
+    trained = work.train_robustly
+
+    def forgetting_red(copy, *arguments):
+        notes = trained(copy, *arguments)
+        copy.network[1].bias.data[2] = -100
+        return notes
+
+    monkeypatch.setattr(work, "train_robustly", forgetting_red)
+    for split in ("train", "test"):
+        for place, file in enumerate(sorted(photos.glob("*/*.png"))):
+            if place % 2 == (split == "test"):
+                (folder := tmp_path / "set" / split / file.parent.name).mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, folder)
+    run = advdim.run_harden(net, tmp_path / "set", eps="8/255", norm="linf", epochs=60, out=tmp_path / "run")
+    assert run.summary["gain"]["robust_accuracy_low"] > 0 and not run.summary["helped"]
+    assert run.summary["collapsed"] == ["red"] and "red (100% to 0%)" in run.summary["answer"]
+    assert "100.0% to 0.0% (collapsed)" in run.report.read_text()
+
+
+def test_a_file_that_was_trained_through_the_users_code_asks_for_it(net, photos, command, tmp_path):
+    (tmp_path / "mine.py").write_text("def corner(image):\n    return image.crop((0, 0, 8, 8))\n")
+    own = ("--transform", f"{tmp_path}/mine.py:corner")
+    status, summary, log = command(
+        "harden", net, photos, *BUDGET, *own, "--epochs", 2, "--out", tmp_path / "run", "--json"
+    )
+    assert status == 0 and "Trained epoch 2 of 2" in log
+    file = advdim.export(net, tmp_path / "m.pt2", weights=tmp_path / "run" / summary["hardened"]).path
+    measuring = ("measure", file, photos, "--limit", 3, "--no-8bit", "--out", tmp_path / "measured")
+    status, _, error = command(*measuring)
+    assert status == 2 and "Give that code as --transform" in error
+    assert command(*measuring, *own)[0] == 0
 
 
 def test_a_graph_is_hardened_into_a_graph(net, photos, tmp_path):

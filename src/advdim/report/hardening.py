@@ -24,6 +24,9 @@ from advdim.settings.typed import show_budget
 
 TITLE = "Hardening"
 STAGES = ("original", "hardened")
+# A class has collapsed if at most this share of its right answers is left. To lose fewer photos is noise.
+COLLAPSED, FEWEST_LOST = 0.5, 3
+NAMED = 3  # collapsed classes in the verdict
 SMALLER = "Try a smaller --eps, more photos or more --epochs."
 
 
@@ -48,7 +51,9 @@ def report(run: Run) -> Report:
     robust = replace(robust, loose=is_loose(rows))
     last = rows[rows["regime"] == STAGES[1]]
     guessing = near_chance(list(last["label"]), list(last["prediction"]), len(run.summary["data"]["classes"]))
-    helped = robust.low > 0 and not guessing
+    classes = _by_class(rows, eps, run.summary["data"]["classes"])
+    collapsed = classes[classes["collapsed"]]
+    helped = robust.low > 0 and not guessing and collapsed.empty
 
     def moved(column: str, gain: Estimate) -> str:
         points = (
@@ -60,7 +65,7 @@ def report(run: Run) -> Report:
         return f"from {before} to {after} ({points})"
 
     answer = (
-        f"{_verdict(robust, guessing)} On {count:,} held-out photos, robust accuracy at {budget} "
+        f"{_verdict(robust, guessing, collapsed)} On {count:,} held-out photos, robust accuracy at {budget} "
         f"went {moved('robust_accuracy', robust)}."
     )
     columns = {
@@ -78,11 +83,16 @@ def report(run: Run) -> Report:
         ),
         partial(accuracy_figure, curves, settings["norm"], budgets=[eps]),
     )
-    results = {"results": table.to_dict("records"), "helped": helped}
+    results = {"results": table.to_dict("records"), "helped": helped, "collapsed": list(collapsed["class"])}
     return Report(
         TITLE,
         answer,
-        [Section("Before and after", [shown, figure]), others[0], checks(run), others[1]],
+        [
+            Section("Before and after", [shown, figure, _class_table(classes)]),
+            others[0],
+            checks(run),
+            others[1],
+        ],
         results
         | {
             "gain": as_columns("accuracy", clean) | as_columns("robust_accuracy", robust) | loose_column(rows)
@@ -93,9 +103,47 @@ def report(run: Run) -> Report:
     )
 
 
-def _verdict(gain: Estimate, guessing: bool) -> str:
+def _by_class(rows: pd.DataFrame, eps: float, names: list[str]) -> pd.DataFrame:
+    """Each class's accuracy, clean and at `eps`. Those that lost the most come first."""
+    records = []
+    for label, own in rows.groupby("label"):
+        record = {"class": names[int(str(label))], "images": own["file"].nunique(), "loose": is_loose(own)}
+        for stage in STAGES:
+            distances = per_call(own[own["regime"] == stage])
+            record[f"accuracy_{stage}"] = robust_share(distances, 0).value
+            record[f"robust_accuracy_{stage}"] = robust_share(distances, eps).value
+        records.append(record)
+    table = pd.DataFrame(records)
+    before, after = (table[f"accuracy_{stage}"] for stage in STAGES)
+    lost = ((before - after) * table["images"]).round()
+    table["collapsed"] = (after <= COLLAPSED * before) & (lost >= FEWEST_LOST)
+    return table.loc[(after - before).sort_values(kind="stable").index]
+
+
+def _class_table(classes: pd.DataFrame) -> Table:
+    def moved(column: str) -> formats.Cell:
+        return lambda row: " to ".join(f"{row[f'{column}_{stage}']:.1%}" for stage in STAGES)
+
+    columns = {
+        "Class": text("class"),
+        "Photos": text("images"),
+        "Clean accuracy": lambda row: moved("accuracy")(row) + " (collapsed)" * row["collapsed"],
+        "Robust accuracy": formats.figure(moved("robust_accuracy")),
+    }
+    caption = "Each class, from the original to the hardened model. Those that lost the most come first."
+    return Table("hardening_by_class", caption, classes, columns)
+
+
+def _verdict(gain: Estimate, guessing: bool, collapsed: pd.DataFrame) -> str:
     if guessing:
         return "Hardening did not help: the new model is near chance, and a guess is hard to change."
+    if len(collapsed):
+        named = [
+            f"{row['class']} ({row['accuracy_original']:.0%} to {row['accuracy_hardened']:.0%})"
+            for row in collapsed.head(NAMED).to_dict("records")
+        ]
+        others = [f"{len(collapsed) - NAMED} more"] if len(collapsed) > NAMED else []
+        return f"Hardening did not help: clean accuracy collapsed in {formats.listing(named + others)}."
     words = "Hardening did not help by more than these photos' noise"
     if gain.high < 0:
         words = "Hardening did not help: the new model is less robust"

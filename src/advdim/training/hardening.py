@@ -23,6 +23,7 @@ SURPLUS = 1.1  # of the budget: a short attack falls about that far short of the
 WATCHED, SCORED = 32, 256  # training images for each check; the most validation images for each score
 COLLAPSE = 0.2  # the share of images that only the longer attack fools. In sound training it is under 0.1
 EPOCHS, STEPS, MOST_EPOCHS = 10, 500, 40  # at least this many of each, up to that many epochs
+HEAVIEST = 30  # times the commonest class's weight: one such image then makes up half of a batch's loss
 RATE = 1e-3  # with batch normalization
 SHALLOW_RATE, SHALLOW = 5e-3, 4  # without it: for up to this many layers
 
@@ -48,6 +49,13 @@ def default_rate(network: nn.Module) -> float:
     return RATE if norms_of(network) else SHALLOW_RATE * (SHALLOW / max(layers, SHALLOW)) ** 2
 
 
+def class_weights(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Those that give each class the same say. Without them, the cheapest robustness gives up a rare one."""
+    counts = np.bincount(labels, minlength=classes)
+    weights = np.minimum(counts.max() / counts.clip(min=1), HEAVIEST)
+    return weights / weights[labels].mean()
+
+
 def train_robustly(
     copy: Trainable,
     train: Examples,
@@ -60,6 +68,9 @@ def train_robustly(
     train, validation = (replace(part, layout=copy.layout) for part in (train, validation))
     batch, rate = min(BATCH, len(train)), plan.rate or default_rate(network)
     schedule = Schedule(len(train), batch, plan.epochs or default_epochs(len(train)), plan.seed)
+    weights = torch.tensor(
+        class_weights(train.labels, copy.classes), dtype=torch.float32, device=train.device
+    )
 
     def attack_at(stage: Stage) -> tuple[Threat, int]:
         threat = replace(plan.threat, eps=SURPLUS * plan.threat.eps * min(1, stage.done / RAMP))
@@ -71,7 +82,7 @@ def train_robustly(
         network.eval()
         images = threat.attacked(model, images, labels, steps)
         network.train()
-        return nn.functional.cross_entropy(model(images), labels)
+        return nn.functional.cross_entropy(model(images), labels, weights, reduction="none").mean()
 
     @torch.no_grad()
     def sound(stage: Stage) -> bool:
@@ -92,10 +103,10 @@ def train_robustly(
         for images, labels in validation.batches(BATCH):
             logits = model(plan.threat.attacked(model, images, labels, CHECK_STEPS))
             losses = nn.functional.cross_entropy(logits, labels, reduction="none")
-            totals += torch.stack([logits.argmax(1) == labels, -losses]).sum(1)
+            totals += (weights[labels] * torch.stack([logits.argmax(1) == labels, -losses])).sum(1)
         if not totals.isfinite().all():
             raise ArithmeticError("Training diverged. Lower learning_rate.")
-        return tuple((totals / len(validation)).tolist())
+        return tuple((totals / weights[validation.labels.tolist()].sum()).tolist())
 
     groups = [{"params": [p for p in network.parameters() if p.requires_grad], "lr": rate}]
     with momentum(norms_of(network), MOMENTUM):

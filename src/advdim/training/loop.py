@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from advdim import devices, storage
-from advdim.progress import bar
+from advdim.progress import bar, log_line
 
 SAVE_EVERY = 20.0  # seconds
 WARM_UP = 0.3  # of the steps
@@ -101,6 +101,7 @@ def optimize(
                 advance(1)
                 epoch, place = divmod(step, schedule.per_epoch)
                 if place == 0:
+                    log_line(f"Trained epoch {epoch} of {schedule.epochs}")
                     model.eval()
                     if sound and not sound(stage):
                         kept["setbacks"].append(epoch)

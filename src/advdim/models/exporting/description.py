@@ -8,12 +8,13 @@ from typing import Any
 from advdim.errors import InputError, first_line, import_extra
 from advdim.models.carried import EXPORT_KEY
 from advdim.models.contract import Classifier, Preprocess, resolution_of, size_of
-from advdim.models.recipes import CropRecipe, ProcessorRecipe, TimmRecipe, TorchvisionRecipe
+from advdim.models.recipes import CropRecipe, OwnRecipe, ProcessorRecipe, TimmRecipe, TorchvisionRecipe
 
 KEY = EXPORT_KEY
 FORMAT_VERSION = 1
 RECIPES = {
     "crop": CropRecipe,
+    "own": OwnRecipe,
     "timm": TimmRecipe,
     "torchvision": TorchvisionRecipe,
     "transformers": ProcessorRecipe,

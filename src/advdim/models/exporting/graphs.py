@@ -1,5 +1,6 @@
 """A whole model as a .pt2 or an ONNX graph: pixels in [0,1] go in, in a batch of any size."""
 
+import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -38,8 +39,10 @@ def _program(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
 
 def save_pt2(path: Path, model: Classifier, example: Tensor, **more: Any) -> Logits:
     """Returns the file as PyTorch alone runs it."""
+    content = io.BytesIO()  # PyTorch's own writer aborts the process on a full disk
     with _quiet():
-        torch.export.save(_program(model, example), path, extra_files={KEY: description(model, **more)})
+        torch.export.save(_program(model, example), content, extra_files={KEY: description(model, **more)})
+        path.write_bytes(content.getbuffer())
         return torch.export.load(path).module()
 
 

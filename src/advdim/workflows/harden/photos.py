@@ -20,8 +20,10 @@ from advdim.workflows.target.target import Target
 
 CHUNK = 256  # photos in memory at once
 THUMBNAIL = 16  # px
-# Of a thumbnail's own contrast. Resizing a photo or saving it again moves it by about 0.01.
-SAME_PHOTO = 0.03
+# Of a thumbnail's own contrast. Saving it again moves a large photo by about 0.01, and one of 32 px by 0.4 at
+# most. Other images can be as near as that, but then many are: a copy is far nearer than the fifth nearest.
+SAME_PHOTO, SAME_SMALL_PHOTO = 0.03, 0.45
+NEIGHBORS, STANDS_OUT = 5, 0.35  # on MNIST and CIFAR-10 that ratio is over 0.48, and for copies under 0.3
 COPY = "copy"  # the split of a test photo that looks the same as one that training saw
 
 
@@ -77,5 +79,8 @@ def copies(thumbnails: Tensor, others: Tensor) -> Tensor:
     """(N,) whether each is among the `others`, up to resizing and compression."""
     contrast = (thumbnails - thumbnails.mean((2, 3), keepdim=True)).flatten(1).norm(dim=1)
     others = others.flatten(1).double()  # cdist subtracts large squares
-    nearest = [torch.cdist(part.double(), others).amin(1) for part in thumbnails.flatten(1).split(CHUNK)]
-    return torch.cat(nearest) <= SAME_PHOTO * contrast
+    count, parts = min(NEIGHBORS, len(others)), thumbnails.flatten(1).double().split(CHUNK)
+    distances = torch.cat([torch.cdist(part, others).topk(count, largest=False).values for part in parts])
+    nearest, usual = distances[:, 0], distances[:, -1]
+    stands_out = (nearest <= STANDS_OUT * usual) & (nearest <= SAME_SMALL_PHOTO * contrast)
+    return stands_out | (nearest <= SAME_PHOTO * contrast)
