@@ -1,5 +1,7 @@
 """What advdim needs of Python and its libraries, and how it leaves them."""
 
+import selectors
+import socket
 import subprocess
 import sys
 
@@ -144,3 +146,14 @@ def test_a_missing_extra_names_the_python_that_it_needs(
     monkeypatch.setitem(sys.modules, extra, None)
     status, _, error = command(*typed.format(model=color_model, photos=few_photos).split())
     assert status == 2 and f"[{extra}] extra, which needs Python 3.14" in error
+
+
+def test_a_hub_timeout_of_years_becomes_one_that_a_socket_can_wait_for(monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    advdim.load_model("timm:mobilenetv3_small_100.lamb_in1k")
+    ours, theirs = socket.socketpair()
+    with ours, theirs, selectors.DefaultSelector() as selector:
+        selector.register(ours, selectors.EVENT_WRITE)
+        assert selector.select(constants.HF_HUB_ETAG_TIMEOUT)

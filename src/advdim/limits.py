@@ -8,6 +8,7 @@ MAX_FILE_BYTES = 512 * 2**20
 MAX_RESOLUTION = 4096
 MAX_CLASSES = 100_000
 MAX_SEEDS = 100
+MAX_HUB_WAIT = 24 * 3600  # seconds
 
 
 def check_resolution(resolution: int) -> int:
@@ -19,3 +20,10 @@ def check_resolution(resolution: int) -> int:
 def check_classes(count: int) -> None:
     if count > MAX_CLASSES:
         raise InputError(f"{count:,} classes are past the limit of {MAX_CLASSES:,}.")
+
+
+def bound_hub_wait() -> None:
+    """A timeout that is set to over 24 days overflows in the Hub's client, if a connection is slow."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, MAX_HUB_WAIT)

@@ -24,6 +24,7 @@ from advdim.data.collection import (
 from advdim.data.label_columns import LABEL_HEADS, ambiguous, same_classes
 from advdim.data.table_formats import head
 from advdim.errors import InputError, first_line, import_extra, suggestion
+from advdim.limits import bound_hub_wait
 
 BATCH = 64  # images read from a table at once
 READ_BUFFER = 2**20  # without one, Arrow loads a whole column of a row group
@@ -110,6 +111,7 @@ def list_dataset(source: Any, label_column: str | None) -> Collection:
     datasets, loaded = import_extra("datasets", "hf"), source
     if isinstance(source, str | Path):
         datasets.disable_progress_bars()
+        bound_hub_wait()
         try:
             loaded = (datasets.load_from_disk if isinstance(source, Path) else datasets.load_dataset)(
                 str(source)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line, suggestion
+from advdim.limits import bound_hub_wait
 from advdim.models.contract import Classifier, Normalize, Resize
 
 BACKBONES = {
@@ -58,6 +59,7 @@ def create_timm(name: str, *, pretrained: bool, **options: Any) -> Any:
         raise InputError(f"timm has no model {name!r}. {suggestion(name, timm.list_models())}")
     if name.endswith(".openai"):  # of that repository's files, only this one is in safetensors
         options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
+    bound_hub_wait()
     try:
         return timm.create_model(name, pretrained=pretrained, **options)
     except Exception as error:  # an unknown tag, no network, no such weights

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from advdim.errors import InputError, first_line, import_extra
+from advdim.limits import bound_hub_wait
 from advdim.models.contract import Classifier, FlipChannels, Normalize, Resize, Resolution, resolution_of
 from advdim.models.recipes import ProcessorRecipe, processed
 
@@ -74,6 +75,7 @@ def load_huggingface(name: str, classes: Sequence[str] | None, resolution: Resol
 
 
 def _fetched(auto: Any, name: str, **options: Any) -> Any:
+    bound_hub_wait()
     try:
         return auto.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the Hub, the configuration and the weights each fail in their own way
