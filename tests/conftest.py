@@ -14,6 +14,7 @@ settings.register_profile("quick", max_examples=20, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 DAY = 86_400  # seconds
+LONGEST = ("test_ray", "test_obstacles", "test_study", "test_subspaces", "test_tutorial", "test_worse_models")
 TACTICS = "advdim.attacks.strategy.challenge.TACTICS"
 COLOR_MODEL = """
 import torch
@@ -42,6 +43,11 @@ def pytest_configure(config):
         os.environ["HF_HUB_ETAG_TIMEOUT"] = str(DAY)
     if config.getoption("numprocesses"):  # the workers fill the cores already
         os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -25,6 +25,7 @@ def test_a_run_of_format_1_is_a_baseline(photos, tmp_path):
     old = measure(Colors(), photos, tmp_path / "old", limit=30)
     (old.folder / "photos.parquet").unlink()
     summary = old.summary | {"tables": ["samples"], "gate": {"passed": True, "reason": "as it was"}}
+    summary["versions"]["advdim"] = "0.1.0"
     summary["versions"].pop("attack")
     (old.folder / "summary.json").write_text(json.dumps(summary))
     assert "gate passed: as it was." in advdim.build_report(old.folder).report.read_text()

@@ -215,7 +215,7 @@ def test_hardening_asks_the_hub_for_no_kernels(tmp_path, monkeypatch, loader):
     )
     if loader == "advdim":
         model = advdim.load_model(f"hf:{tmp_path}")
-    advdim.harden(model, torch.rand(4, 3, 8, 8), [0, 1, 0, 1], eps=0.5, norm="l2", epochs=1)
+    advdim.harden(model, torch.rand(4, 3, 8, 8), [0] * 4, eps=0.5, norm="l2", epochs=1)
     assert not any(asked)
 
 

@@ -112,7 +112,7 @@ class Challenge:
         """Give a tactic to every image that it may move. Returns whether it has earned a longer run."""
         results, name = self.results, turn.tactic.name
         before, passes = results.distance.clone(), float(results.steps.sum())
-        rows, gains = self.first_wave(turn), []
+        rows, gains = self.first_wave(turn), list[Tensor]()
         if not len(rows):  # an earlier part of the job may have shown what it gains
             rows = self.next_wave(turn, LEAST_WAVE)
         while len(rows) and not (gains and self.spent):

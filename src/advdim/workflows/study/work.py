@@ -89,7 +89,7 @@ def first_jobs(plan: Plan) -> list[Job]:
 
 def extra_jobs(plan: Plan) -> dict[str, list[list[Job]]]:
     """Further jobs, by the table that their rows make, in groups whose rows are shown whole or not at all."""
-    settings, extras = plan.settings, {}
+    settings, extras = plan.settings, dict[str, list[list[Job]]]()
     if settings.localize:
         volumes = localizing.conformal_jobs(plan.work, plan.ladder, COVERAGE, settings.seed)
         neighbors = localizing.separation_jobs(plan.work, plan.ladder, plan.tested, plan.device)
