@@ -67,7 +67,7 @@ def main() -> None:
         folder = Path(scratch)
         (folder / "net.py").write_text(MODEL)
         measure = ("-m", "advdim", "measure")
-        for count in (1000, 10_000):
+        for count in (5000, 50_000):
             source = photos(folder / str(count), count).name
             run(
                 f"{count:,} images",

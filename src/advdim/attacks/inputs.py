@@ -16,6 +16,7 @@ from advdim.data.streams import indices_of
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Model, size_of
+from advdim.models.origin import Origin
 from advdim.models.predicting import channels_for
 from advdim.settings.typed import as_budgets, check_budgets, check_default_norm
 
@@ -40,9 +41,8 @@ def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) ->
     described = as_classifier(model) if isinstance(source, Images) or is_stream(source) else None
     preprocessing = None
     if described and described.resolution:
-        preprocessing = Preprocessing(
-            size_of(described.resolution), described.channels, recipe=described.recipe
-        )
+        fit = (described.file and Origin(described.file).fit) or "squash"
+        preprocessing = Preprocessing(size_of(described.resolution), described.channels, fit, described.recipe)
     with torch.inference_mode(False):
         images, own = gathered(source, preprocessing)
         images = checked_images(images, box=box)

@@ -8,9 +8,9 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -41,7 +41,8 @@ def pool_for(settings: Scalable, device: torch.device, work: Path, paths: Sequen
         return
     if device.index:
         raise InputError("Ray hands out the GPUs itself. Choose among them with CUDA_VISIBLE_DEVICES.")
-    ray = import_extra("ray", "ray")
+    with _environment(PRIVATE):  # Ray reads its switch on import. It has no effect on joining a cluster
+        ray = import_extra("ray", "ray")
     with ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
@@ -69,12 +70,31 @@ def _connect(ray: Any, address: str) -> None:
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise InputError(f"Cannot reach a Ray cluster at {address}: {first_line(error)}") from error
         return
-    # Ray has read its cluster switch on import, and its other processes read it from the environment.
-    with (
-        mock.patch.dict(os.environ, PRIVATE),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-    ):
+    if not ip_address(ray.util.get_node_ip_address()).is_loopback:
+        raise InputError(
+            "Ray was imported before advdim could keep it on loopback, so a cluster would listen on the "
+            "network. Leave out that import, or call ray.init yourself."
+        )
+    with _environment(PRIVATE):
         ray.init(LOCAL, include_dashboard=False, **quiet)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        _restore(before)
+
+
+def _restore(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def demand(nodes: Sequence[dict[str, float]], device: torch.device) -> dict[str, int]:
@@ -202,9 +222,7 @@ class _Worker:
         _enter(folder)
         torch.set_num_threads(threads)
         if os.environ.get("http_proxy") == PRIVATE["http_proxy"]:
-            for variable, value in proxies.items():
-                os.environ.pop(variable, None)
-                os.environ.update({variable: value} if value else {})
+            _restore(proxies)
 
     def work(self, name: str, plan: bytes, place: int) -> Outcome:
         if name != self.name:

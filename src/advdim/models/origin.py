@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from advdim import storage
 from advdim.data.collection import UNLABELLED_SPLIT, Collection, Photo
 from advdim.data.decoding import inspected
@@ -56,15 +54,17 @@ class Origin:
         except (OSError, ValueError, KeyError, TypeError):  # the file was copied out of its study
             return None
 
-    def _split_beside(self) -> pd.DataFrame:
+    def _split_beside(self) -> dict[str, list[str]]:
+        import pyarrow.parquet  # here, since an attack on tensors needs none of it
+
         file = self.file.resolve()
         places = [own_split(file)]
         if file.parent.name == NETWORKS:
             places.append(file.parent.parent / SPLIT)
         if not (path := next((place for place in places if place.exists()), None)):
-            return pd.DataFrame()
+            return {}
         try:
-            return pd.read_parquet(path)
+            return pyarrow.parquet.read_table(path).to_pydict()
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the study's split from {path}: {first_line(error)}") from error
 
