@@ -128,7 +128,9 @@ def test_the_demo(gpu, summary_of, monkeypatch, tmp_path):
 
 
 def test_harden_and_export(gpu, summary_of, command, net, photos, tmp_path):
-    summary_of("harden", net, photos, "--eps", 0.1, "--norm", "l2", "--epochs", 1, "--limit", 6)
+    summary_of(
+        "harden", net, photos, "--eps", 0.1, "--norm", "l2", "--epochs", 1, "--stages", 2, "--limit", 6
+    )
     weights, out = tmp_path / "run/networks/hardened.safetensors", tmp_path / "hardened.pt2"
     assert command("export", net, "--weights", weights, "--out", out)[0] == 0
     exported, images = advdim.load_model(out), torch.rand(2, 3, 8, 8)

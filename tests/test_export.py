@@ -9,6 +9,7 @@ import pytest
 import timm
 import tiny  # noqa: F401
 import torch
+from PIL import Image
 from releases import blank_figures  # noqa: F401
 from torch import nn
 
@@ -27,7 +28,7 @@ CLASSES = ["blue", "green", 'ré"d, ish']
 WITHOUT_ADVDIM = """
 import json, sys
 sys.modules["advdim"] = None
-import onnxruntime, safetensors.torch, timm, torch
+import onnxruntime, PIL.Image, safetensors.torch, timm, torch
 
 about = json.loads(safetensors.safe_open("m.safetensors", "pt").metadata()["advdim.json"])
 network = timm.create_model(about["architecture"].removeprefix("timm:"), num_classes=len(about["classes"]))
@@ -39,6 +40,10 @@ session = onnxruntime.InferenceSession("m.onnx", providers=["CPUExecutionProvide
 for text in (extras["advdim.json"], session.get_modelmeta().custom_metadata_map["advdim.json"]):
     assert json.loads(text)["classes"] == about["classes"] and json.loads(text)["input_size"] == [3, 32, 32]
 images, truth = torch.load("truth.pt")
+steps = about["resize"]
+assert steps.pop("kind") == "timm" and steps.pop("words") and steps.pop("channels") == 3
+prepare = timm.data.create_transform(tuple(about["input_size"]), normalize=False, **steps)
+images[0] = prepare(PIL.Image.open("photos/photo.jpg")) / 255
 for count in (1, 3, 37):
     x = images[:count]
     for scores in (network((x - mean) / std), program(x), session.run(["scores"], {"images": x.numpy()})[0]):
@@ -66,10 +71,13 @@ def exported(tmp_path_factory):
     told = {"weights": folder / "best.pth", "mean": 0.4, "std": (0.2, 0.3, 0.4), "resolution": 32}
     for ending in FORMATS:
         advdim.export("timm:test_resnet", folder / f"m.{ending}", classes=CLASSES, **told)
-    images = torch.rand(37, 3, 32, 32)
+    (folder / "photos").mkdir()
+    Image.fromarray(torch.randint(256, (50, 70, 3)).byte().numpy()).save(folder / "photos/photo.jpg")
+    model = advdim.load_model("timm:test_resnet", **told)
+    images = torch.cat([advdim.load_images(folder / "photos", model=model).images, torch.rand(36, 3, 32, 32)])
     truth = network((images - 0.4) / torch.tensor(told["std"]).view(3, 1, 1)).detach()
     torch.save((images, truth), folder / "truth.pt")
-    return folder, advdim.load_model("timm:test_resnet", **told)
+    return folder, model
 
 
 @pytest.fixture

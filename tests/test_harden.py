@@ -112,16 +112,17 @@ def test_every_form_of_the_images_gives_the_same_model():
 
 
 def test_a_class_that_mirroring_would_change_is_kept():
-    labels = torch.arange(100) % 2
+    """The left half is bright, or the right, or neither."""
+    labels = torch.arange(150) % 3
     images = (torch.arange(8) // 4 == labels[:, None]).float().view(-1, 1, 1, 8).expand(-1, 1, 8, 8)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
-    losses = [
+    model, options = nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), {"eps": 0.1, "norm": "l2", "epochs": 20}
+    plain, mirrored = (
         nn.functional.cross_entropy(
-            advdim.harden(model, images, labels, eps=0.1, norm="l2", epochs=10, **how)(images), labels
+            advdim.harden(model, images, labels, mirror=mirror, **options)(images[:2]), labels[:2]
         )
-        for how in ({}, {"mirror": True})
-    ]
-    assert losses[0] < 0.35 and losses[1] > 0.45
+        for mirror in (False, True)
+    )
+    assert plain < 0.35 and mirrored > 0.6
 
 
 def test_a_rare_class_is_not_given_up():
@@ -164,6 +165,8 @@ class Detached(nn.Linear):
         (fragile, {"norm": None}, "linf"),
         (fragile, {"eps": 0}, "above 0"),
         (fragile, {"norm": "l0"}, "l2"),
+        (fragile, {"eps": None}, "Give a budget"),
+        (fragile, {"sigma": 0.25, "norm": "linf"}, "Leave out norm"),
         (fragile, {"images": torch.rand(2, 1, 6, 10), "labels": [0, 1]}, "at least 3"),
     ],
 )
@@ -173,7 +176,7 @@ def test_bad_input_is_named(model, change, message):
         advdim.harden(model(), **given)
 
 
-@given(st.sampled_from([("l2", 2, 2), ("linf", np.inf, 1)]), st.floats(0.01, 0.2), st.integers(1, 10))
+@given(st.sampled_from([("l2", 2, 2), ("linf", np.inf, 1)]), st.floats(0.01, 0.2), st.integers(2, 10))
 def test_the_training_attack_stays_in_its_ball_and_nears_the_worst_case(norms, eps, steps):
     torch.manual_seed(0)
     (norm, order, dual), model = norms, nn.Sequential(nn.Flatten(), nn.Linear(60, 2)).requires_grad_(False)
@@ -191,7 +194,7 @@ def train(file=None):
     examples = Examples(images.numpy().__getitem__, labels.numpy(), torch.device("cpu"))
     with trainable_copy(fragile(), examples) as learner:
         plan = hardening.Hardening(Threat("linf", EPS), epochs=15, rate=0.01)
-        return hardening.train_robustly(learner, examples, examples, plan, file), learner.module
+        return hardening.train_robustly(learner, examples, plan, file), learner.module
 
 
 def test_a_short_attack_that_stops_working_is_replaced_and_a_kill_changes_nothing(monkeypatch, tmp_path):

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from releases import blank_figures  # noqa: F401
 from scipy.stats import binomtest
 
 import advdim
 from advdim.training import loop
-from advdim.workflows.harden import work
+from advdim.workflows.harden import training
 
 pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
@@ -30,7 +31,7 @@ def build():
     net.resolution = 8
     return net
 """
-BUDGET = ("--eps", "8/255", "--norm", "linf")
+BUDGET = ("--eps", "8/255", "--norm", "linf", "--stages", 1)
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,7 @@ def test_copies_stay_out_of_the_test_and_no_gain_is_called_none(net, photos, tmp
         for file, image in {"test/new": fresh, "test/same": same, "train/a": same, "train/b": shrunk}.items():
             image.save(root / f"{file.replace('/', f'/{name}/')}.png")
         shrunk.resize((80, 80)).save(root / "test" / name / "shrunk.jpg", quality=95)
-    run = advdim.run_harden(net, root, eps=0.01, norm="l2", epochs=1, out=tmp_path / "run")
+    run = advdim.run_harden(net, root, eps=0.01, norm="l2", epochs=1, stages=1, out=tmp_path / "run")
     assert set(run.samples["file"]) == {f"test/{name}/new.png" for name in ("red", "green", "blue")}
     assert not run.summary["helped"] and run.summary["answer"].startswith("Hardening did not help")
     assert "3 more were left out" in run.report.read_text()
@@ -112,26 +113,28 @@ def test_small_jpeg_copies_stay_out_of_the_test(side, net, tmp_path):
             image.save(root / "train" / name / f"{place}.png")
             image.save(root / "test" / name / f"{place}.jpg", quality=30 + 5 * place)
     model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(8), advdim.load_model(net).network)
-    options = {"eps": 0.01, "norm": "l2", "epochs": 1, "resolutions": side, "allow_chance": True}
+    options = {"eps": 0.01, "norm": "l2", "epochs": 1, "stages": 1, "resolutions": side, "allow_chance": True}
     run = advdim.run_harden(model, root, out=tmp_path / "run", **options)
     assert set(run.samples["file"]) == {f"test/{name}/new.jpg" for name in ("red", "green", "blue")}
 
 
 def test_a_class_that_collapses_is_named_and_is_no_help(net, photos, tmp_path, monkeypatch):
-    trained = work.train_robustly
+    trained = training.train_robustly
 
     def forgetting_red(copy, *arguments):
         notes = trained(copy, *arguments)
         copy.network[1].bias.data[2] = -100
         return notes
 
-    monkeypatch.setattr(work, "train_robustly", forgetting_red)
+    monkeypatch.setattr(training, "train_robustly", forgetting_red)
     for split in ("train", "test"):
         for place, file in enumerate(sorted(photos.glob("*/*.png"))):
             if place % 2 == (split == "test"):
                 (folder := tmp_path / "set" / split / file.parent.name).mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, folder)
-    run = advdim.run_harden(net, tmp_path / "set", eps="8/255", norm="linf", epochs=60, out=tmp_path / "run")
+    run = advdim.run_harden(
+        net, tmp_path / "set", eps="8/255", norm="linf", epochs=60, stages=1, out=tmp_path / "run"
+    )
     assert run.summary["gain"]["robust_accuracy_low"] > 0 and not run.summary["helped"]
     assert run.summary["collapsed"] == ["red"] and "red (100% to 0%)" in run.summary["answer"]
     assert "100.0% to 0.0% (collapsed)" in run.report.read_text()
@@ -153,7 +156,9 @@ def test_a_file_that_was_trained_through_the_users_code_asks_for_it(net, photos,
 
 def test_a_graph_is_hardened_into_a_graph(net, photos, tmp_path):
     graph = advdim.export(net, tmp_path / "net.pt2").path
-    run = advdim.run_harden(graph, photos, eps=0.1, norm="l2", epochs=3, limit=3, out=tmp_path / "run")
+    run = advdim.run_harden(
+        graph, photos, eps=0.1, norm="l2", epochs=3, stages=2, limit=3, out=tmp_path / "run"
+    )
     hardened, images = advdim.load_model(run.folder / run.summary["hardened"]), torch.rand(2, 3, 8, 8)
     assert run.ok and hardened.classes == ["blue", "green", "red"]
     assert not torch.allclose(hardened(images), advdim.load_model(graph)(images))

@@ -204,7 +204,9 @@ def test_hardening_marks_the_stage_that_is_loose(single):
     summary = single.summary | {
         "kind": "harden",
         "settings": single.summary["settings"] | {"eps": 0.2},
-        "training": training | {"repeated_epochs": []},
+        "training": training,
+        "stages": [training | {"eps": 0.2, "losses": []}],
+        "budget": 0.2,
         "split": {"train": 1, "test": 21},
         "split_given": True,
         "folder": "run",

@@ -72,7 +72,9 @@ def test_a_cluster_that_wants_a_token_is_named(command, color_model, few_photos,
     assert status == 2 and "RAY_AUTH_TOKEN" in error
 
 
-def test_no_cluster_starts_where_ray_would_listen_on_the_network(command, color_model, few_photos, tmp_path, monkeypatch):
+def test_no_cluster_starts_where_ray_would_listen_on_the_network(
+    command, color_model, few_photos, tmp_path, monkeypatch
+):
     ray = pytest.importorskip("ray")
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "192.0.2.1")
     monkeypatch.setattr(ray, "init", lambda *arguments, **options: pytest.fail("It was started."))

@@ -61,7 +61,7 @@ COMMANDS = {  # with values that settings.toml must hold
         {"epochs": 9, "further_epochs": {"net.py:blur": 3}, "learning_rate": 6e-4, "resolutions": [8]},
     ),
     "harden": (
-        "harden net.py:square photos --eps 8/255 --norm linf --limit 1",
+        "harden net.py:square photos --eps 8/255 --norm linf --limit 1 --stages 2",
         {"epochs": 11, "learning_rate": 5e-3},
     ),
     "subspace": ("subspace net.py:square photos --families dct --limit 2 --effort quick", {"k": [12]}),
@@ -242,9 +242,9 @@ def test_a_copied_checkpoint_leaves_its_training_photos_out(project):
 @pytest.mark.parametrize("suffix", [".pt2", ".safetensors"])
 def test_a_hardened_model_is_kept_and_knows_its_photos_anywhere(suffix, project):
     original = advdim.export("net.py:square", "net.pt2").path if suffix == ".pt2" else "net.py:square"
-    first = advdim.run_harden(original, "photos", eps=0.05, norm="l2", epochs=1, out="run")
+    first = advdim.run_harden(original, "photos", eps=0.05, norm="l2", epochs=1, stages=1, out="run")
     copy = Path(shutil.copy(first.folder / first.summary["hardened"], f"copy{suffix}"))
-    advdim.run_harden(original, "photos", eps=0.05, norm="l2", epochs=1, seed=1, out="run")
+    advdim.run_harden(original, "photos", eps=0.05, norm="l2", epochs=1, stages=1, seed=1, out="run")
     kept = project / f"run/networks/hardened.{storage.digest_of(copy)[:8]}{suffix}"
     assert storage.same_content(kept, copy)
     model, weights = (copy, None) if suffix == ".pt2" else (original, copy)

@@ -14,6 +14,7 @@ import advdim
 PAGE = ROOT / "docs" / "tutorial.md"
 
 
+@pytest.mark.usefixtures("unchallenged")
 def test_the_tutorial_runs_and_gives_what_it_says(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -34,3 +35,5 @@ def test_the_tutorial_runs_and_gives_what_it_says(command, tmp_path, monkeypatch
     (result,) = before["results"]
     assert result["images"] == 80 and result["accuracy"] > 0.9 and result["size90"] == pytest.approx(6, abs=2)
     assert before["robust_accuracy"][1]["robust_accuracy"] < 0.15
+    original, _, picked, last = advdim.open_run("runs/hardened").summary["trade"]
+    assert picked["accuracy"] >= original["accuracy"] > last["accuracy"]

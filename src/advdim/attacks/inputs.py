@@ -42,7 +42,9 @@ def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) ->
     preprocessing = None
     if described and described.resolution:
         fit = (described.file and Origin(described.file).fit) or "squash"
-        preprocessing = Preprocessing(size_of(described.resolution), described.channels, fit, described.recipe)
+        preprocessing = Preprocessing(
+            size_of(described.resolution), described.channels, fit, described.recipe
+        )
     with torch.inference_mode(False):
         images, own = gathered(source, preprocessing)
         images = checked_images(images, box=box)

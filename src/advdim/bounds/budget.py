@@ -13,6 +13,8 @@ from advdim.bounds.quantile import LOOSE, TAIL, Estimate
 # What float32 adds to a change of exactly the budget: in summing its norm, and in adding it to a pixel.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 1e-5, 1e-7
 BARELY = 2 * ABSOLUTE_SLACK  # the distance of an answer that is right, and is known to withstand no change
+# A class has collapsed if at most this share of its right answers is left. To lose fewer photos is noise.
+COLLAPSED, FEWEST_LOST = 0.5, 3
 WRONG = -1.0  # the reach of a call that is wrong on the clean image
 LEVELS = 255  # steps from black to white in an 8-bit image
 CUSTOMARY: dict[str, dict[str, float]] = {  # the budgets of the literature, by norm and as they are written
@@ -76,6 +78,12 @@ def paired_change(first: ArrayLike, second: ArrayLike) -> Estimate:
     variance = (float(changes @ changes) + 1) / count - middle**2
     reach = float(ndtri(1 - TAIL)) * math.sqrt(variance / count)
     return Estimate(float(changes.mean()), max(-1.0, middle - reach), min(1.0, middle + reach))
+
+
+def collapsed(before: ArrayLike, after: ArrayLike) -> np.ndarray:
+    """For each class, from the numbers of its images that two models get right."""
+    old, new = np.asarray(before), np.asarray(after)
+    return (new <= COLLAPSED * old) & (np.round(old - new) >= FEWEST_LOST)
 
 
 def call_distances(distances: ArrayLike, reaches: ArrayLike) -> np.ndarray:

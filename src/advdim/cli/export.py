@@ -21,6 +21,12 @@ def export(
     resolution: Annotated[
         str | None, Option(metavar="224|48x64", help="The input's size in px. By default the model's own.")
     ] = None,
+    sigma: Annotated[
+        float | None, Option(metavar="SIZE", help="Write the classifier that is smoothed with this noise.")
+    ] = None,
+    draws: Annotated[
+        int | None, Option(metavar="N", help="With --sigma, the noisy copies that vote. Default: 100.")
+    ] = None,
     images: Annotated[
         str | None, Option(metavar="PHOTOS", help="Also check the file's outputs on a sample of these.")
     ] = None,
@@ -38,7 +44,7 @@ def export(
         "classes": read_class_names(told["classes"]),
         "resolution": int(size) if str(size).isdecimal() else size,
     }
-    done = quietly("export", model, out, images=images, overwrite=overwrite, **told)
+    done = quietly("export", model, out, sigma=sigma, draws=draws, images=images, overwrite=overwrite, **told)
     if json:
         print_json(asdict(done) | {"path": str(done.path)})
         return
@@ -46,5 +52,5 @@ def export(
     print(
         f"Wrote {done.path}, for images of {'x'.join(map(str, done.input_size))}, with {names}. On "
         f"{done.checked} images its scores differ from the model's by at most {done.difference:.1e} of the "
-        "largest."
+        "largest." + " That is before smoothing: the file returns shares of votes." * bool(sigma)
     )

@@ -116,7 +116,7 @@ def attack_jobs(
     first, auto = attack.shard(0, None), recipe.method == "auto"
     later = range(attack.size, len(photos), attack.size)
     shards = [first, *(attack.shard(start, first if auto else None) for start in later)]
-    return [*shards, attack.challenge(shards)] if auto and later else shards
+    return [*shards, attack.challenge(shards)] if auto and later and recipe.least else shards
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,14 @@ LEAST_SHARD = 4
 
 
 def certify_jobs(
-    bench: Workbench, work: Path, subject: Subject, photos: Sequence[Photo], smoothing: Smoothing, seed: int
+    bench: Workbench,
+    work: Path,
+    subject: Subject,
+    photos: Sequence[Photo],
+    smoothing: Smoothing,
+    seed: int,
+    *,
+    attack: bool = True,
 ) -> list[Job]:
     """In their rows, `radius` and `distance` are 0 where the smoothed model is wrong."""
     size = max(LEAST_SHARD, (CPU_DRAWS if subject.device.type == "cpu" else GPU_DRAWS) // smoothing.draws)
@@ -38,7 +45,7 @@ def certify_jobs(
             ready = bench.attacker(subject, len(photos) * smoothing.draws // PASSES_OF_AN_ATTACK + 1)
             labels, images = subject.labels(kept), torch.from_numpy(pixels)
             truth = None if labels is None else torch.from_numpy(labels)
-            found = certificates(ready, images, truth, smoothing, attack=True, seed=seed + start)
+            found = certificates(ready, images, truth, smoothing, attack=attack, seed=seed + start)
             frame = found.to_frame()
             columns = {
                 "file": [photo.name for photo in kept],
@@ -48,15 +55,16 @@ def certify_jobs(
                 "label": pd.array([None] * len(kept) if labels is None else labels, "Int64"),
                 "prediction": frame["prediction"].astype("Int64").mask(frame["prediction"] == ABSTAIN),
                 "radius": frame["radius"].astype(float) * frame["correct"],
-                "distance": frame["distance"].astype(float),
-            }
+            } | ({"distance": frame["distance"].astype(float)} if attack else {})
             write_rows(folder / "rows.parquet", pd.DataFrame(columns))
             return {"skipped": skipped}
 
         identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
         return Job(
             f"Certify: {subject.title}, images {start + 1}-{start + len(shard)}",
-            job_folder(work, "certify", subject.key, subject.title, identity, repr(smoothing), seed + start),
+            job_folder(
+                work, "certify", subject.key, subject.title, identity, repr(smoothing), seed + start, attack
+            ),
             run,
             subject.needs,
             len(shard) * smoothing.draws,

@@ -51,6 +51,7 @@ class AttackSet:
     seed: int = 0
     budgets: tuple[float, ...] = ()  # at which the user has asked for robust accuracy
     customary: bool = True  # a page will give it at its own budgets too
+    least: bool = True  # or else it is only asked whether each image withstands the budgets
     levels: int = LEVELS  # of the images' own grid, on which `eight_bit` searches
 
     def figures(self, dimension: int) -> Figures:
@@ -60,7 +61,7 @@ class AttackSet:
             customary += CUSTOMARY[norm].values()
         if self.customary and norm == "l2":
             customary += [math.sqrt(dimension * mse) for mse in RISK_MSES]
-        return Figures(budgets=self.budgets, customary=tuple(customary))
+        return Figures(self.least, budgets=self.budgets, customary=tuple(customary))
 
     def toward(self, targets: Sequence[int], *, save: bool) -> "AttackSet":
         """The targeted attacks alone. They search the 8-bit grid only to `save` their examples."""
@@ -73,6 +74,10 @@ class AttackSet:
             budgets=(),
             customary=False,
         )
+
+    def at_budgets(self) -> "AttackSet":
+        """Far cheaper. A distance is then that of any example within a budget, and inf without one."""
+        return replace(self.bare(), least=False)
 
     def bare(self) -> "AttackSet":
         """The main attack alone, for validation and controls."""
@@ -128,9 +133,9 @@ def attack_batch(
         pairs = pairs[pairs[:, 1] != truth[pairs[:, 0]]]
     image, target = pairs.T
     about = {"image": image, "label": truth[image], "prediction": prediction[image], "target": target}
-    if quantiles is None:
+    if quantiles is None and recipe.least:
         quantiles = reported_quantiles(target, about["label"], about["prediction"])
-    figures = replace(recipe.figures(images[0].numel()), quantiles=quantiles)
+    figures = replace(recipe.figures(images[0].numel()), quantiles=quantiles or ())
     examples: dict[int, np.ndarray] = {}
 
     def attack(rows: Tensor, known: Tensor, scope: Scope) -> tuple[Results, Columns]:

@@ -3,10 +3,19 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from advdim.models.adapters import adapted, first_convolution_takes
-from advdim.models.contract import Classifier, Model, as_logits, device_of, evaluating, in_float32, scores_of
+from advdim.models.contract import (
+    Classifier,
+    Model,
+    as_logits,
+    device_of,
+    evaluating,
+    in_float32,
+    modules_of,
+    scores_of,
+)
 
 BATCH = 16
 
@@ -35,5 +44,7 @@ def channels_for(model: Model, size: Sequence[int], bands: int = 3) -> int:
         return stated
     if bands != 3 and takes(bands):
         return bands
-    first = first_convolution_takes(model)  # it may make photos gray itself
+    # It may make photos gray itself. A perceptron has no convolution to tell.
+    flat = any(isinstance(layer, nn.Linear) for layer in modules_of(model))
+    first = first_convolution_takes(model) or int(flat)
     return first if first and first != 3 and not takes(3) and takes(first) else 3

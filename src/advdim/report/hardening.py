@@ -1,10 +1,9 @@
 """The page of `advdim harden`: clean and robust accuracy, before and after."""
 
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -12,34 +11,52 @@ from advdim.analysis.calls import per_call
 from advdim.analysis.chance import near_chance
 from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.analysis.seeds import as_columns
-from advdim.bounds.budget import chances_at, paired_change, robust_share
+from advdim.bounds.budget import chances_at, collapsed, paired_change, robust_share
 from advdim.bounds.quantile import Estimate
 from advdim.plots.accuracy import Curve, accuracy_figure
 from advdim.report import account, formats
 from advdim.report.blocks import Note, Plot, Report, Section, Table
 from advdim.report.checks import checks
 from advdim.report.formats import interval, text, with_mark
+from advdim.report.trade import trade, training
 from advdim.runs.run import Run
 from advdim.settings.typed import show_budget
+from advdim.smoothing.sampling import ceiling
+from advdim.smoothing.settings import Smoothing
 
 TITLE = "Hardening"
 STAGES = ("original", "hardened")
-# A class has collapsed if at most this share of its right answers is left. To lose fewer photos is noise.
-COLLAPSED, FEWEST_LOST = 0.5, 3
 NAMED = 3  # collapsed classes in the verdict
-SMALLER = "Try a smaller --eps, more photos or more --epochs."
+NONE_KEPT = "No model was kept. These figures are the mildest one's."
+SMOOTHED = "These figures are of each model smoothed with noise, and say nothing of it without that."
+SMALLER = "Try a smaller budget, more photos or more --epochs."
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What judges the two models: the default attack, or the certificates of their smoothed versions."""
+
+    table: str
+    column: str
+    words: str
+    method: str
+
+
+ATTACKED = Measure("samples", "distance", "robust accuracy", "under the default attack")
+CERTIFIED = Measure("certificates", "radius", "certified accuracy", "for the smoothed models")
 
 
 def report(run: Run) -> Report:
-    settings, rows = run.summary["settings"], run.tables.get("samples")
-    others = [_training(run), account.data(run)]
+    summary, settings = run.summary, run.summary["settings"]
+    measure = CERTIFIED if "smoothing" in summary else ATTACKED
+    rows, others = run.tables.get(measure.table), [training(run), account.data(run)]
     if rows is None or set(rows["regime"]) != set(STAGES):
         answer = "The model was trained, but the attacks failed, so nothing is known of its robustness."
         return Report(TITLE, answer, [*account.failures(run), *others])
-    eps, budget = settings["eps"], show_budget(settings["eps"], settings["norm"])
-    distances = {stage: per_call(rows[rows["regime"] == stage].sort_values("file")) for stage in STAGES}
-    count = rows["file"].nunique()
-    loose = {stage: is_loose(rows[rows["regime"] == stage]) for stage in STAGES}
+    eps, budget = summary["budget"], show_budget(summary["budget"], settings["norm"])
+    of_stage = {stage: rows[rows["regime"] == stage].sort_values("file") for stage in STAGES}
+    distances = {stage: per_call(own, measure.column) for stage, own in of_stage.items()}
+    count, loose = rows["file"].nunique(), {stage: is_loose(own) for stage, own in of_stage.items()}
     table = pd.DataFrame(
         {"model": stage, "images": count}
         | as_columns("accuracy", robust_share(distances[stage], 0))
@@ -48,12 +65,13 @@ def report(run: Run) -> Report:
         for stage in STAGES
     )
     clean, robust = (paired_change(*(chances_at(distances[s], at) for s in STAGES)) for at in (0, eps))
-    robust = replace(robust, loose=is_loose(rows))
-    last = rows[rows["regime"] == STAGES[1]]
-    guessing = near_chance(list(last["label"]), list(last["prediction"]), len(run.summary["data"]["classes"]))
-    classes = _by_class(rows, eps, run.summary["data"]["classes"])
-    collapsed = classes[classes["collapsed"]]
-    helped = robust.low > 0 and not guessing and collapsed.empty
+    robust, last = replace(robust, loose=is_loose(rows)), of_stage[STAGES[1]]
+    names = summary["data"]["classes"]
+    said = last["prediction"].fillna(len(names))  # to abstain is to say no class
+    guessing = near_chance(list(last["label"]), list(said), len(names))
+    classes = _by_class(rows, measure, eps, names)
+    fallen = classes[classes["collapsed"]]
+    helped = robust.low > 0 and not guessing and fallen.empty and bool(summary["hardened"])
 
     def moved(column: str, gain: Estimate) -> str:
         points = (
@@ -64,63 +82,61 @@ def report(run: Run) -> Report:
         )
         return f"from {before} to {after} ({points})"
 
+    verdict = _verdict(robust, guessing, fallen) if summary["hardened"] else NONE_KEPT
     answer = (
-        f"{_verdict(robust, guessing, collapsed)} On {count:,} held-out photos, robust accuracy at {budget} "
+        f"{verdict} On {count:,} held-out photos, {measure.words} at {budget} "
         f"went {moved('robust_accuracy', robust)}."
     )
     columns = {
         "Model": text("model"),
         "Clean accuracy": interval("accuracy", ".1%"),
-        f"Robust accuracy at {budget}": formats.figure(interval("robust_accuracy", ".1%")),
+        f"{measure.words.capitalize()} at {budget}": formats.figure(interval("robust_accuracy", ".1%")),
     }
-    caption = "Shares of all held-out photos, under the default attack, with exact 95% intervals."
+    caption = f"Shares of all held-out photos, {measure.method}, with exact 95% intervals."
     shown = Table("hardening", caption, table, columns)
-    curves = [Curve(distances[stage], marked(stage, loose[stage])) for stage in STAGES]
+    top = ceiling(Smoothing(**summary["smoothing"])) if measure is CERTIFIED else None
+    curves = [
+        Curve(distances[stage], marked(stage, loose[stage]), certified=bool(top), ceiling=top)
+        for stage in STAGES
+    ]
     figure = Plot(
         "accuracy",
-        with_mark(
-            "Accuracy at every budget, with 95% bands. The dotted line is the budget of training.", rows
-        ),
+        with_mark(f"{measure.words.capitalize()} at every budget, with 95% bands.", rows),
         partial(accuracy_figure, curves, settings["norm"], budgets=[eps]),
     )
-    results = {"results": table.to_dict("records"), "helped": helped, "collapsed": list(collapsed["class"])}
+    sections = [Section("Before and after", [shown, figure, _class_table(classes, measure)])]
+    gain = as_columns("accuracy", clean) | as_columns("robust_accuracy", robust) | loose_column(rows)
+    results = {"results": table.to_dict("records"), "gain": gain}
+    results |= {"helped": helped, "collapsed": list(fallen["class"])}
+    details = [f"Clean accuracy went {moved('accuracy', clean)}."]
+    if traded := trade(run):
+        sections.append(traded[0])
+        shown, results["trade"] = traded[1], traded[1].data.to_dict("records")
+    if top:
+        details.append(SMOOTHED)
+    sections += [others[0], *([] if top else [checks(run)]), others[1]]
     return Report(
-        TITLE,
-        answer,
-        [
-            Section("Before and after", [shown, figure, _class_table(classes)]),
-            others[0],
-            checks(run),
-            others[1],
-        ],
-        results
-        | {
-            "gain": as_columns("accuracy", clean) | as_columns("robust_accuracy", robust) | loose_column(rows)
-        },
-        shown,
-        [f"Clean accuracy went {moved('accuracy', clean)}."],
-        [_next(run, helped)],
+        TITLE, answer, account.failures(run) + sections, results, shown, details, [_next(run, helped)]
     )
 
 
-def _by_class(rows: pd.DataFrame, eps: float, names: list[str]) -> pd.DataFrame:
+def _by_class(rows: pd.DataFrame, measure: Measure, eps: float, names: list[str]) -> pd.DataFrame:
     """Each class's accuracy, clean and at `eps`. Those that lost the most come first."""
     records = []
     for label, own in rows.groupby("label"):
         record = {"class": names[int(str(label))], "images": own["file"].nunique(), "loose": is_loose(own)}
         for stage in STAGES:
-            distances = per_call(own[own["regime"] == stage])
+            distances = per_call(own[own["regime"] == stage], measure.column)
             record[f"accuracy_{stage}"] = robust_share(distances, 0).value
             record[f"robust_accuracy_{stage}"] = robust_share(distances, eps).value
         records.append(record)
     table = pd.DataFrame(records)
     before, after = (table[f"accuracy_{stage}"] for stage in STAGES)
-    lost = ((before - after) * table["images"]).round()
-    table["collapsed"] = (after <= COLLAPSED * before) & (lost >= FEWEST_LOST)
+    table["collapsed"] = collapsed(before * table["images"], after * table["images"])
     return table.loc[(after - before).sort_values(kind="stable").index]
 
 
-def _class_table(classes: pd.DataFrame) -> Table:
+def _class_table(classes: pd.DataFrame, measure: Measure) -> Table:
     def moved(column: str) -> formats.Cell:
         return lambda row: " to ".join(f"{row[f'{column}_{stage}']:.1%}" for stage in STAGES)
 
@@ -128,21 +144,21 @@ def _class_table(classes: pd.DataFrame) -> Table:
         "Class": text("class"),
         "Photos": text("images"),
         "Clean accuracy": lambda row: moved("accuracy")(row) + " (collapsed)" * row["collapsed"],
-        "Robust accuracy": formats.figure(moved("robust_accuracy")),
+        measure.words.capitalize(): formats.figure(moved("robust_accuracy")),
     }
     caption = "Each class, from the original to the hardened model. Those that lost the most come first."
     return Table("hardening_by_class", caption, classes, columns)
 
 
-def _verdict(gain: Estimate, guessing: bool, collapsed: pd.DataFrame) -> str:
+def _verdict(gain: Estimate, guessing: bool, fallen: pd.DataFrame) -> str:
     if guessing:
         return "Hardening did not help: the new model is near chance, and a guess is hard to change."
-    if len(collapsed):
+    if len(fallen):
         named = [
             f"{row['class']} ({row['accuracy_original']:.0%} to {row['accuracy_hardened']:.0%})"
-            for row in collapsed.head(NAMED).to_dict("records")
+            for row in fallen.head(NAMED).to_dict("records")
         ]
-        others = [f"{len(collapsed) - NAMED} more"] if len(collapsed) > NAMED else []
+        others = [f"{len(fallen) - NAMED} more"] if len(fallen) > NAMED else []
         return f"Hardening did not help: clean accuracy collapsed in {formats.listing(named + others)}."
     words = "Hardening did not help by more than these photos' noise"
     if gain.high < 0:
@@ -154,44 +170,21 @@ def _verdict(gain: Estimate, guessing: bool, collapsed: pd.DataFrame) -> str:
 
 def _next(run: Run, helped: bool) -> Note:
     summary, settings = run.summary, run.summary["settings"]
+    if not summary["hardened"]:
+        return Note("What now?", f"Keep the original. {SMALLER}")
     file = str(Path(summary["folder"], summary["hardened"]))
     if not helped:
-        return Note("What now?", f"Keep the original. {SMALLER} The new model is {file}.")
+        milder = ", or one of the milder models under The trade" * (len(summary["stages"]) > 1)
+        return Note("What now?", f"Keep the original{milder}. {SMALLER} The new model is {file}.")
+    if summary.get("record", {}).get("in_memory"):  # no command can name an object
+        return Note("What now?", f"The hardened model is {file}. advdim.load_model opens it.")
     model = [file] if summary["stands_alone"] else [settings["model"], "--weights", file]
     own = ["--transform", settings["transform"]] if settings["transform"] else []
-    budget = ["--eps", show_budget(settings["eps"]), "--norm", settings["norm"]]
+    budget = ["--eps", show_budget(summary["budget"]), "--norm", settings["norm"]]
+    noise = ["--sigma", f"{summary['smoothing']['sigma']:g}"] if "smoothing" in summary else []
     commands = (
-        ["measure", *model, settings["images"], *own, *budget],
-        ["export", *model, "--out", "hardened.pt2"],
+        ["measure", *model, settings["images"], *own, *budget, *["--certify"] * bool(noise), *noise],
+        ["export", *model, *noise, "--out", "hardened.pt2"],
     )
     words = f"The hardened model is {file}. Measure it on its held-out photos, or export it:"
     return Note("What now?", words, tuple(shlex.join(["advdim", *command]) for command in commands))
-
-
-def _training(run: Run) -> Section:
-    notes, settings, counts = (run.summary[key] for key in ("training", "settings", "split"))
-    blocks: list[Any] = [
-        f"A copy of {settings['model']} was fine-tuned on {counts['train']:,} photos for {notes['epochs']} "
-        f"epochs, against PGD with {notes['attack_steps']} steps, at a peak rate of "
-        f"{notes['learning_rate']:.2g} with seed {settings['seed']}. Epoch {notes['best_epoch']} was kept, "
-        f"for its robust accuracy on {notes['validated']:,} validation photos. The intervals are those of "
-        "the sample of photos, and do not include training noise."
-    ]
-    if repeated := notes["repeated_epochs"]:
-        blocks.append(
-            f"Catastrophic overfitting set in during epoch {', then '.join(map(str, repeated))}: the model "
-            "learned to defeat the short attack alone. That epoch was run again with a longer attack."
-        )
-    else:
-        blocks.append("A longer attack after each epoch found no catastrophic overfitting.")
-    held = f"{counts['test']:,} photos were held out, and neither trained on nor used to choose the epoch."
-    if counts.get("copy"):
-        held += (
-            f" {counts['copy']:,} more were left out, as resized or recompressed copies of photos that were."
-        )
-    if not run.summary["split_given"]:
-        held += (
-            " They were drawn from the photos given. If the original model was trained on those, both rows "
-            "flatter it: give a test folder of photos that it has never seen."
-        )
-    return Section("Training", [*blocks, held])

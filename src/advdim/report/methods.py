@@ -5,6 +5,7 @@ from typing import Any
 from advdim.report.account import plain_table
 from advdim.report.blocks import Section
 from advdim.report.formats import listing
+from advdim.report.trade import how_trained
 from advdim.runs import changes
 from advdim.runs.run import Run
 from advdim.settings.typed import NORM_NAMES, show_budget
@@ -49,7 +50,7 @@ def paragraph(run: Run) -> str:
     tell = {
         "measure": (_models, _defenses, _attack, _certificates, _intervals),
         "study": (_ladder, _training, _defenses, _attack, _intervals),
-        "harden": (_hardening, _attack, _intervals),
+        "harden": (_hardening, _intervals),
         "subspace": (_models, _subspaces, _attack),
         "localize": (_ladder, _volumes),
     }
@@ -135,20 +136,17 @@ def _epochs(count: int) -> str:
 
 
 def _hardening(run: Run, settings: dict[str, Any]) -> list[str]:
-    notes, data, split = (run.summary[key] for key in ("training", "data", "split"))
+    summary = run.summary
+    data, notes = summary["data"], summary["training"]
     told = [
-        f"We fine-tuned {settings['model']} on {split['train']:,} images from "
-        f"{data['source']}{_sizes(data)}, "
-        f"for {_epochs(notes['epochs'])} with AdamW at a peak learning rate of {notes['learning_rate']:.2g}, "
-        f"against PGD with up to {notes['attack_steps']} steps, for a budget of "
-        f"{show_budget(settings['eps'], settings['norm'])}.",
-        f"The epoch was chosen on {notes['validated']:,} validation images.",
+        f"We fine-tuned {settings['model']} on {summary['split']['train']:,} images from "
+        f"{data['source']}{_sizes(data)}, {how_trained(summary)}."
     ]
-    if "samples" in run.tables:
-        told.append(
-            f"We attacked it before and after on {_images(run.samples['file'].nunique(), 'held-out ')}."
-        )
-    return told
+    if "best_epoch" in notes or settings.get("max_drop") is not None:
+        told.append(f"The model was chosen on {notes['validated']:,} validation images.")
+    if (rows := run.tables.get("samples", run.tables.get("certificates"))) is not None:
+        told.append(f"We judged it before and after on {_images(rows['file'].nunique(), 'held-out ')}.")
+    return told + (_certificates if "smoothing" in summary else _attack)(run, settings)
 
 
 def _defenses(run: Run, settings: dict[str, Any]) -> list[str]:

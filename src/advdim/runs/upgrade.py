@@ -26,6 +26,10 @@ def upgraded(summary: dict[str, Any], tables: Tables) -> tuple[dict[str, Any], T
         summary = summary | {"data": {"levels": 255} | summary["data"]}
     if "gallery" in tables and "brightened" not in tables["gallery"]:
         tables = tables | {"gallery": tables["gallery"].assign(brightened=1.0)}
+    if "hardened" in summary and "stages" not in summary:  # up to 0.2.0 there was one, and no curve
+        eps = summary["settings"]["eps"]
+        stage = summary["training"] | {"eps": eps, "file": summary["hardened"], "regime": "hardened"}
+        summary = summary | {"stages": [stage | {"losses": []}], "budget": eps}
     if "controls" in tables:
         summary = {"explained": summary["settings"]["backbones"][0]} | summary
     if "pairs" in tables:

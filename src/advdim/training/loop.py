@@ -57,11 +57,11 @@ def optimize(
     groups: list[dict[str, Any]],
     schedule: Schedule,
     loss: Callable[[np.ndarray, Stage], Tensor],
-    score: Callable[[], tuple[float, ...]],
+    score: Callable[[], tuple[float, ...]] | None,
     progress_file: Path | None,
     sound: Callable[[Stage], bool] | None = None,
 ) -> dict[str, Any]:
-    """AdamW under a cosine schedule. `model` ends as it was after the epoch with the best `score`.
+    """AdamW under a cosine schedule. With a `score`, `model` ends as it was after its best epoch.
 
     An epoch after which the model is not `sound` is taken back, and run again with one more setback.
     """
@@ -70,12 +70,16 @@ def optimize(
     optimizer = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
     total = schedule.per_epoch * schedule.epochs
 
+    losses = torch.zeros(schedule.epochs, device=device)  # the mean of each epoch
+
     def state(step: int) -> dict[str, Any]:
-        return {"step": step, "model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        return {"step": step, "losses": losses} | weights
 
     def restore(earlier: dict[str, Any]) -> int:
         model.load_state_dict(earlier["model"])
         optimizer.load_state_dict(copy.deepcopy(earlier["optimizer"]))  # it would go on in those tensors
+        losses.copy_(earlier.get("losses", losses))
         return earlier["step"]
 
     step = 0
@@ -94,27 +98,34 @@ def optimize(
                 group["lr"] = peak * rate_share(stage.done)
             with devices.seeded(schedule.seed * 1_000_003 + step, device), torch.enable_grad():
                 optimizer.zero_grad()
-                loss(schedule.rows(step), stage).backward(inputs=parameters)
+                of_batch = loss(schedule.rows(step), stage)
+                of_batch.backward(inputs=parameters)
+                losses[step // schedule.per_epoch] += of_batch.detach() / schedule.per_epoch
                 nn.utils.clip_grad_norm_(parameters, LARGEST_GRADIENT)
                 optimizer.step()
                 step += 1
                 advance(1)
                 epoch, place = divmod(step, schedule.per_epoch)
                 if place == 0:
-                    log_line(f"Trained epoch {epoch} of {schedule.epochs}")
+                    if not math.isfinite(mean := float(losses[epoch - 1])):
+                        raise ArithmeticError("Training diverged. Lower learning_rate.")
+                    log_line(f"Trained epoch {epoch} of {schedule.epochs}, with a loss of {mean:.3g}")
                     model.eval()
+                    settled = stage.done > SETTLED or step == total
                     if sound and not sound(stage):
                         kept["setbacks"].append(epoch)
                         step = restore(kept["sound"])
                         advance(-schedule.per_epoch)
-                    elif (stage.done > SETTLED or step == total) and (found := score()) > kept["score"]:
+                    elif score and settled and (found := score()) > kept["score"]:
                         kept |= {"score": found, "epoch": epoch, "best": copy.deepcopy(model.state_dict())}
             if progress_file and time.monotonic() - last_save > SAVE_EVERY:
                 content = io.BytesIO()  # so that a full disk is an OSError, as everywhere else
                 torch.save(kept | state(step), content)
                 storage.write_bytes(progress_file, content.getbuffer())
                 last_save = time.monotonic()
-    model.load_state_dict(kept["best"])
+    notes: dict[str, Any] = {"epochs": schedule.epochs, "losses": losses.tolist()}
+    if score:
+        model.load_state_dict(kept["best"])
+        notes |= {"best_epoch": kept["epoch"], "validation_score": kept["score"][0]}
     model.eval().zero_grad()
-    notes = {"epochs": schedule.epochs, "best_epoch": kept["epoch"], "validation_score": kept["score"][0]}
     return notes | ({"repeated_epochs": kept["setbacks"]} if sound else {})

@@ -12,9 +12,13 @@ from advdim.attacks.goal import Goal, linearize
 from advdim.attacks.rowwise import scaled, unit
 from advdim.models.contract import Logits
 
-# All steps together, in radii. From a random start, the far side of an L-infinity ball is two radii away.
-# In L2 that start is all but orthogonal to the gradient.
-PATH = {"l2": 2.0, "linf": 2.5}
+# In radii. In L2 the random start is all but orthogonal to the gradient, so a longer step must outweigh it.
+FIRST_STEP = {"l2": 1.5, "linf": 1.0}
+
+
+def step_lengths(norm: str, steps: int) -> list[float]:
+    """Equal steps would undo each other. Of two, the second does well at 0.6 of the first."""
+    return [FIRST_STEP[norm] * (1 - step / (steps + 0.5)) for step in range(steps)]
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,10 @@ class Threat:
     def attacked(self, model: Logits, images: Tensor, labels: Tensor, steps: int) -> Tensor:
         """The last iterate, whether or not it fools the model."""
         ones, ball, room = images.new_ones(len(images)), Ball(self.norm), Constraints().room(images)
-        goal, radius, step = Goal(labels, ones), self.eps * ones, PATH[self.norm] / steps * ones
+        goal, radius = Goal(labels, ones), self.eps * ones
         change = self.start(images).clamp_(*room)
-        for _ in range(steps):
+        for length in step_lengths(self.norm, steps):
             logits, pullback = linearize(model, images + change)
             gradient = pullback(goal.cross_entropy(logits))
-            ball.descend(Iterate(change, gradient, *room), radius, step)
+            ball.descend(Iterate(change, gradient, *room), radius, length * ones)
         return images + change

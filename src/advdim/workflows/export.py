@@ -16,6 +16,7 @@ from advdim.models.adapters import adapted, as_classifier
 from advdim.models.carried import CarriedSplit
 from advdim.models.contract import Classifier, Logits, as_logits, evaluating, in_float32, size_of
 from advdim.models.exporting.graphs import WRITERS
+from advdim.models.exporting.smoothed import Smoothed
 from advdim.models.exporting.weights import around, bare_network, exported_description, save_weights
 from advdim.models.jpeg import JPEG
 from advdim.models.loading import described_by_user, load_model
@@ -25,12 +26,15 @@ from advdim.models.own_code import CPU, OwnDefense
 from advdim.models.predicting import channels_for
 from advdim.models.recipes import CropRecipe
 from advdim.models.weights import load_into, read_weights
+from advdim.smoothing.settings import Smoothing
 
 SUFFIXES = (".safetensors", *WRITERS)
 # Of the largest score. Another runtime's float32 is off by about 1e-6 of it, and a lost layer by about 1.
 TOLERANCE = 1e-3
 BATCHES = (1, 2, 5)  # the first two are the sizes that a trace is most apt to treat as special
 PHOTOS = 32
+VOTES = 100  # they settle all but close calls, and cost a batch of that size for each image
+LUCK = 5  # standard errors by which two counts of votes may differ
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ def export(
     resolution: int | Sequence[int] | None = None,
     classes: Sequence[str] | None = None,
     bgr: bool = False,
+    sigma: float | None = None,
+    draws: int | None = None,
     images: str | Path | None = None,
     overwrite: bool = False,
     split: CarriedSplit | None = None,
@@ -60,10 +66,12 @@ def export(
 
     The file's outputs are checked against the model's, on random images and on a sample of `images`.
     A file that is in the way is replaced only with `overwrite`, and never if the model came from it.
+    With `sigma`, the file is the smoothed classifier, in which `draws` noisy copies vote: 100 by default.
     `split` is how `harden` has its file carry the photos that it was trained on.
     """
     path, name = Path(out).expanduser(), str(model) if isinstance(model, str | Path) else None
     _check_place(path, name, weights, overwrite)
+    smoothing = _smoothing(path, sigma, draws)
     told: dict[str, Any] = {"mean": mean, "std": std, "resolution": resolution, "classes": classes}
     told["bgr"] = bgr
     if name or weights:
@@ -93,6 +101,8 @@ def export(
         try:
             written = _written(scratch, whole, batches[1], {"split": split} if split else {})
             difference = _difference(_scores(written, batches), truth)
+            if smoothing and difference <= TOLERANCE:
+                _write_smoothed(scratch, whole, batches[1], smoothing)
         except (InputError, OSError):
             raise
         except Exception as error:  # an exporter fails in many ways
@@ -118,6 +128,27 @@ def _check_place(path: Path, name: str | None, weights: str | Path | None, overw
             raise InputError(f"The model comes from {path}, which is never replaced. Choose another name.")
     if not overwrite or path.is_dir():
         raise InputError(f"{path} exists. Choose another name, or replace a file with --overwrite.")
+
+
+def _smoothing(path: Path, sigma: float | None, draws: int | None) -> Smoothing | None:
+    if sigma is None:
+        if draws is not None:
+            raise InputError("draws belongs to the smoothed classifier: use it with --sigma.")
+        return None
+    if path.suffix.lower() not in WRITERS:
+        raise InputError("Weights alone cannot hold the smoothed classifier. Export it as .pt2 or .onnx.")
+    return Smoothing(sigma, VOTES if draws is None else draws)
+
+
+def _write_smoothed(path: Path, model: Classifier, example: Tensor, smoothing: Smoothing) -> None:
+    """Over a file of the plain model, which has passed the exact check. Votes agree only up to luck."""
+    about = {"sigma": smoothing.sigma, "draws": int(smoothing.draws)}
+    described = {name: getattr(model, name) for name in ("classes", "resolution", "channels", "recipe")}
+    smoothed = Classifier(Smoothed(model, smoothing.sigma, int(smoothing.draws)), **described).eval()
+    written = _written(path, smoothed, example, {"smoothing": about})
+    ours, theirs = (_scores(one, [example]) for one in (smoothed, written))
+    if (ours - theirs).abs().max() > LUCK / (2 * smoothing.draws) ** 0.5:
+        raise InputError(f"The smoothed model votes otherwise as {path.suffix}. Nothing was written.")
 
 
 def _subject(model: Classifier) -> str:

@@ -116,8 +116,7 @@ def _is_object(value: Any) -> bool:
 def _trained_weights(run: Run) -> dict[str, str]:
     """Those that training began and ended with. A job that an earlier release finished has neither."""
     trained = {n["checkpoint"]: n["training"] for n in run.summary.get("networks", []) if "checkpoint" in n}
-    if "hardened" in run.summary:
-        trained[run.summary["hardened"]] = run.summary["training"]
+    trained |= {stage["file"]: stage for stage in run.summary.get("stages", [])}
     found = {}
     for name, notes in trained.items():
         if "initial_weights" in notes:

@@ -21,16 +21,20 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
     model, transform, options = named(model, images, options)
     settings = validated(HardenSettings, options)
     sources = settings.model, settings.weights or ""
-    budget = f"{settings.norm}-{show_budget(settings.eps).replace('/', '-')}"
+    size = show_budget(settings.sigma or settings.budget).replace("/", "-")
+    budget = f"{'sigma' if settings.sigma else settings.norm}-{size}"
     folder = run_folder("harden", settings.out, *sources, settings.images, budget)
 
     with loading_libraries():
         from advdim.data.images import Images
+        from advdim.smoothing.sampling import ceiling, ceiling_sentence
         from advdim.training.trainable import check_trainable
         from advdim.workflows.harden.work import harden_into
         from advdim.workflows.record import record_of_models
         from advdim.workflows.target.preparing import prepared
 
+    if settings.smoothing and settings.budget >= ceiling(settings.smoothing):
+        raise InputError(f"{ceiling_sentence(settings.smoothing)} Lower --eps, or raise --sigma or --draws.")
     images = images.for_training() if isinstance(images, Images) else images
     everything = settings.model_copy(update={"split": "all", "limit": None})
     with prepared(everything, model, images, labels, transform, spare=0) as target:
