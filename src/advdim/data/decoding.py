@@ -154,7 +154,10 @@ def read_all(
             raise unequal(images.shape[1:], result.shape)
         if images.dtype == np.uint8 and result.dtype != np.uint8:
             images = as_unit(images)
-        images[place] = result if images.dtype == np.uint8 else as_unit(result)
+        if images.dtype == np.uint8:
+            images[place] = result
+        else:
+            as_unit(result, out=images[place])
     readable = [place for place, photo in enumerate(photos) if photo.name not in reasons]
     for row, place in enumerate(readable):  # in place, since there may be no room for a copy
         if row != place:

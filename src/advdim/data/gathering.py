@@ -56,10 +56,9 @@ def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[T
         if len(labels) == room:
             room = max(count_of(source) or 1, int(GROWTH * room) + 1)
             check_room(room, (room - len(labels)) * row.nbytes)
-        row.copy_(image.detach())
-        if image.dtype == torch.uint8 and row.is_floating_point():
-            row.div_(255)
-        buffer += row.numpy().data
+        values = image.detach().to("cpu", dtype).contiguous()
+        in_levels = image.dtype == torch.uint8 and values.is_floating_point()
+        buffer += (values / 255 if in_levels else values).numpy().data
         labels.append(label)
     images = torch.from_numpy(np.frombuffer(buffer, row.numpy().dtype)).view(len(labels), *row.shape)
     return images.to(first.device), None if all(label is None for label in labels) else labels

@@ -37,6 +37,7 @@ from advdim.settings.common import Attacking
 MOST_TARGETS = 40  # "all" takes a seeded sample of this many beyond it; the paper's sets have up to 30
 GALLERY = 3
 CPU_SHARD, GPU_SHARD = 64, 8192  # attacks: up to a minute's work, which is what a kill may lose
+CHALLENGED_SHARDS = 8  # whose worth of attacks the last challenge holds at once, so that memory stays flat
 CHALLENGED_SHARE = 0.3  # of the shards' cost, that the challenge of their quantiles adds
 ROWS = "rows.parquet"
 TUNING_IMAGES = 48
@@ -225,7 +226,8 @@ class _Attack:
         if not (tables := [pd.read_parquet(path) for path in paths if path.exists()]):
             return {"skipped": {}}
         rows, audit = pd.concat(tables, ignore_index=True), shards[0].notes.get("audit")
-        at_once = largest_chunk(int(rows["dimension"].iloc[0]), self.subject.device)
+        room = largest_chunk(int(rows["dimension"].iloc[0]), self.subject.device)
+        at_once = min(room, CHALLENGED_SHARDS * self.at_once)
         rows, notes = challenge_rows(rows, audit, at_once, again, partial(self.example, folder))
         write_rows(folder / ROWS, rows)
         return notes | {"skipped": {}, "replaces_rows": True}
