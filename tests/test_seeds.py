@@ -8,7 +8,7 @@ from releases import blank_figures  # noqa: F401
 from scipy import stats
 
 import advdim
-from advdim.analysis import curves
+from advdim.analysis import curves, targeted
 from advdim.analysis.comparison import paired_results, paired_rows
 from advdim.analysis.regimes import regime_tables
 from advdim.analysis.scaling import scaling_table
@@ -173,3 +173,20 @@ def test_a_network_that_lost_a_seed_is_left_out_whole(photos, tmp_path, monkeypa
     monkeypatch.setattr(Job, "run", lambda job: 1 / 0 if "16 px, seed 1" in job.name else run(job))
     study = advdim.run_study(photos, out=tmp_path, **SMALL | {"seeds": 2, "resolutions": [8, 16]})
     assert not study.ok and set(study.samples["resolution"]) == {8} and set(study.samples["seed"]) == {0, 1}
+
+
+@pytest.mark.parametrize("case", ["average", "worst"])
+def test_the_targets_curve_of_several_seeds_crosses_where_its_legend_says(case):
+    """Each seed has another hard target, which pooling the seeds would hide."""
+    rng, network = np.random.default_rng(0), {"model": "m", "regime": "standard", "resolution": 8}
+    rows = pd.DataFrame(
+        network
+        | {"seed": seed, "file": str(photo), "label": 0, "prediction": 0, "target": target}
+        | {"mse": 1e-5 * rng.lognormal() * (30 if target == seed + 1 else 1) * 4**seed}
+        for seed in (0, 1)
+        for photo in range(40)
+        for target in (None, 1, 2)
+    ).astype({"target": "Int64"})
+    budgets, table = np.geomspace(1e-7, 1, 2000), targeted.overhead_table(rows).set_index("case")
+    crossing = budgets[np.argmax(targeted.case_curve(rows, budgets, case) >= 0.9)]
+    assert crossing == pytest.approx(table["t"][case], rel=0.02)

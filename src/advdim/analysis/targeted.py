@@ -18,6 +18,8 @@ from advdim.analysis.seeds import (
 )
 from advdim.bounds.quantile import Estimate
 
+RATES = np.arange(1, 201) / 200  # at which seeds' curves are averaged
+
 
 def targeted(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["target"].notna()]
@@ -32,6 +34,21 @@ def pools(rows: pd.DataFrame) -> pd.DataFrame:
 def target_curves(rows: pd.DataFrame, budgets: np.ndarray) -> dict[int, np.ndarray]:
     """ASR_j at each budget."""
     return {int(target): share_within(pool["mse"], budgets) for target, pool in pools(rows).groupby("target")}
+
+
+def case_curve(rows: pd.DataFrame, budgets: np.ndarray, case: str) -> np.ndarray:
+    """The mean of the targets' curves, or in the worst case the lowest.
+
+    Over several seeds, it reaches each rate at the geometric mean of their budgets, as the table's T does.
+    """
+    if seed_count(rows) == 1:
+        shares = np.array(list(target_curves(rows, budgets).values()))
+        return shares.mean(0) if case == "average" else shares.min(0)
+    logs = np.log([*budgets, np.inf])
+    reached = [
+        logs[np.searchsorted(case_curve(part, budgets, case), RATES - 1e-9)] for part in each_seed(rows)
+    ]
+    return np.searchsorted(np.mean(reached, 0), logs[:-1], "right") / len(RATES)
 
 
 def pair_table(rows: pd.DataFrame, budget: float) -> pd.DataFrame:

@@ -45,7 +45,7 @@ def bundle_figure(best: pd.DataFrame, names: Sequence[str]) -> Figure:
         panel.set_title(marked(f"{network['resolution']} px", is_loose(targeted.targeted(rows))))
     if len(targets) <= LABELLED:
         figure.legend(
-            lines.values(), [style.literal(names[t], 20) for t in lines], loc="outside lower center", ncols=5
+            lines.values(), [style.literal(names[t], 20) for t in lines], loc="outside lower center", ncols=3
         )
     return figure
 
@@ -55,11 +55,10 @@ def case_figure(best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> Figure
     grid, groups = style.log_grid(targeted.pools(best)["mse"]), list(curves.networks(best))
     crossing = overhead[overhead["case"] == case].set_index(curves.NETWORK)["t"]
     for (network, rows), shade in zip(groups, style.ramp(len(groups)), strict=True):
-        shares = np.array(list(targeted.target_curves(rows, grid).values()))
         label = f"{network['resolution']} px: MSE90 {show(crossing[tuple(network.values())])}"
         axes.plot(
             grid,
-            shares.mean(0) if case == "average" else shares.min(0),
+            targeted.case_curve(rows, grid, case),
             color=shade,
             label=marked(label, is_loose(targeted.targeted(rows))),
             drawstyle="steps-post",
