@@ -1,17 +1,15 @@
 """`advdim.harden` beside the strong recipes for as many epochs.
 
-    python benchmarks/harden.py DATA [--only TEXT] [--seeds 3] [--autoattack] [--out runs/harden]
+    python benchmarks/harden.py DATA [--only TEXT] [--seeds 3] [--judge NAME] [--out runs/harden]
 
 The peers are PGD-10 and TRADES, each with a growing budget and weight averaging, and for smoothing plain
 training on noise. All start from one model and get the same images. Other images judge them. --only is a
-pattern for names such as "MNIST l2 TRADES". Rows are kept in --out, so a run goes on where it stopped. Times
-are the processor's, or the clock's on a GPU.
+pattern for names such as "MNIST l2 TRADES". Rows are kept in --out, so a run goes on where it stopped.
 """
 
 import argparse
 import json
 import re
-import time
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
@@ -124,7 +122,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", default="")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--autoattack", action="store_true", help="judge by it too")
+    parser.add_argument("--judge", default="advdim", choices=["advdim", "autoattack", "none"])
     parser.add_argument("--out", type=Path, default=Path("runs/harden"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
@@ -136,16 +134,15 @@ def main() -> None:
                 continue
             task = task_of(name, options.data)
             torch.manual_seed(seed)
-            start = time.process_time()
-            model, on_the_clock = timed(training(task, kind, size, recipe, seed))
-            seconds = on_the_clock if task.test[0].is_cuda else time.process_time() - start
+            model, seconds = timed(training(task, kind, size, recipe, seed))
             row = {"data": name, "threat": kind, "recipe": recipe, "seconds": seconds}
-            row |= judged(model, task, kind, size, autoattack=options.autoattack)
+            if options.judge != "none":
+                row |= judged(model, task, kind, size, autoattack=options.judge == "autoattack")
             file.write_text(json.dumps(row))
             print(seed, row, flush=True)
     rows = pd.DataFrame(json.loads(file.read_text()) for file in options.out.glob("*.json"))
     groups = rows.groupby(["data", "threat", "recipe"])
-    table = groups.mean().assign(deviation=groups["robust"].std(), seeds=groups.size())
+    table = groups.mean().join(groups.std(), rsuffix=" (deviation)").assign(seeds=groups.size())
     print(table.to_string(float_format="{:.3f}".format))
 
 
