@@ -143,7 +143,7 @@ def test_noise_on_the_logits_switches_no_check_off(obstacle):
     ],
     ids=["logits", "input"],
 )
-def test_ripples_cannot_pass_a_gate(ripple, tmp_path):
+def test_ripples_cannot_pass_a_gate(ripple, tmp_path, unchallenged):
     images, labels = (part[:12] for part in digits())
     data = torch.utils.data.TensorDataset(images, labels)
     run = advdim.measure(ripple(network()), data, out=tmp_path / "run", fail_under=1e-9)

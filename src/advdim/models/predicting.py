@@ -13,7 +13,6 @@ from advdim.models.contract import (
     device_of,
     evaluating,
     in_float32,
-    modules_of,
     scores_of,
 )
 
@@ -45,6 +44,6 @@ def channels_for(model: Model, size: Sequence[int], bands: int = 3) -> int:
     if bands != 3 and takes(bands):
         return bands
     # It may make photos gray itself. A perceptron has no convolution to tell.
-    flat = any(isinstance(layer, nn.Linear) for layer in modules_of(model))
+    flat = isinstance(model, nn.Module) and any(isinstance(layer, nn.Linear) for layer in model.modules())
     first = first_convolution_takes(model) or int(flat)
     return first if first and first != 3 and not takes(3) and takes(first) else 3
