@@ -70,7 +70,7 @@ def test_unbounded_distances_match_the_closed_form(family):
 @pytest.mark.parametrize("targeted", [False, True])
 def test_distances_match_scipy_where_the_box_binds(family, targeted, unchallenged):
     model, space = linear(SHAPE, 3, spread=4), FAMILIES[family](SHAPE, 27)
-    images = (torch.rand(4, *SHAPE) * 1.1 - 0.05).clamp(0, 1)
+    images = (torch.rand(6, *SHAPE) * 1.1 - 0.05).clamp(0, 1)
     target = model(images).argsort(1)[:, 1] if targeted else None
     result = advdim.attack(model, images, target=target, subspace=space)
     assert_near(result.distance, optimum(model, images, target, basis=matrix(space)), 0.01)
