@@ -9,7 +9,7 @@ from torch import Tensor
 from advdim.models.contract import Logits
 
 COPIES = 2  # noisy ones of each image: the fewest that can disagree
-AGREEMENT, CONFIDENCE = 5.0, 0.5  # the weights of the two extra terms, as in the paper on MNIST
+AGREEMENT, CONFIDENCE = 5.0, 0.5  # the weights of the two extra terms; more agreement costs clean accuracy
 
 
 @dataclass(frozen=True)
