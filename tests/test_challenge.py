@@ -139,6 +139,20 @@ def test_random_search_goes_on_from_the_near_misses_of_the_gradients():
     assert advdim.robust_accuracy(model, images, eps=0.1, norm="linf").value == 0
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_queries_that_beat_the_gradients_go_on_though_no_image_is_near_the_budget(seed):
+    """Gradients take three quarters of the margin. The rest gives way only to a long random search."""
+    images, sides = 0.5 + 1e-4 * torch.randn(6, 1, 1, 1).expand(-1, 1, 16, 16), torch.randn(256).sign()
+
+    def model(x):
+        change = (x.flatten(1) - 0.5) * sides
+        in_pits = (change[:, 1:] > 0.099).float().mean(1)
+        margin = 1 - 7.5 * change[:, 0] - 0.5 * in_pits**4
+        return torch.stack([margin, 0 * margin], 1)
+
+    assert advdim.robust_accuracy(model, images, eps=0.1, norm="linf", seed=seed).value == 0
+
+
 def test_every_model_gets_every_tactic_and_what_gains_nothing_stays_at_a_sample():
     result = advdim.attack(network(), digits()[0][:200])
     tried = {name: sum(map(len, gains)) for name, gains in result.audit["tactics"].items()}

@@ -34,6 +34,10 @@ class Gains:
     def large(self, name: str, level: int) -> float:
         return float(np.quantile(self.of(name, level) or 0, RARE, method="higher"))
 
+    def count(self, name: str, least: float) -> int:
+        """How often a tactic has gained at least so much, at any length."""
+        return sum(gain >= least for gains in self.table.get(name, ()) for gain in gains)
+
     def largest(self) -> float:
         """What the best tactic can do."""
         runs = [(name, level) for name, levels in self.table.items() for level in range(len(levels))]

@@ -21,7 +21,11 @@ AT_STAKE = 5.0  # times a tactic's own nearness, where a figure gets full effort
 FAR_OUT = 4.0  # times the usual distance for its clean margin: the search may have stalled on such an image
 REACH = 1.5  # times a tactic's large gains: an image with a smaller gap gets it
 FREE_REACH = 2.5  # the same with no gradient, where gains come by luck and a sample sees few of the large
+MISLEADING = 0.3  # the gap that gradients can show at a budget, on an image that queries then fool
+CLEAR_WINS, CLEAR_GAIN = 3, 0.015  # of queries over gradients. On a smooth network they have none
 LONGER_SAMPLE = 3  # at most, for a tactic that has already worked
+# For random search at a named budget. Its gains are large and rare: a dozen images can show none of them.
+QUERIED_SAMPLE = 24
 LEAST_SAMPLE = 2  # however small the job
 LEAST_WAVE = 12  # images that get a tactic before its gains are looked at again
 NOTICEABLE = 0.005  # a gain that luck in the last digits does not explain, and a gap that such luck decides
@@ -40,6 +44,7 @@ class Turn:
     near: float  # the gap up to which an image gets it at that length, before any gain is known
     waiting: Tensor  # (N,) bool: the images that have not had it at that length
     due: Tensor  # (N,) bool: those that get it whatever their gap
+    worked: bool = False  # it has moved a figure
     merit: float = 0.0  # its gain for each pass, the last time
 
     @property
@@ -139,6 +144,7 @@ class Challenge:
             results.findings["spot_check" if turn.tactic.gradient_free else "audit"] = int(self.open.sum())
         worked = matters or self.standing.figures.fell(before, results.distance, self.effort)
         self.cut_short |= worked and self.spent
+        turn.worked |= worked
         if goes_on := worked or (self.promising(turn) and not turn.longest):
             self.lengthen(turn)
         return goes_on
@@ -177,7 +183,7 @@ class Challenge:
         # What a random model's luck alone decides is no near miss.
         gap, resisting = standing.gap() + self.attempts.luck(), self.open & standing.resisting()
         waiting = turn.waiting & resisting
-        near = gap <= turn.near
+        near = (gap <= turn.near) | self.suspect(turn)
         if turn.level == 0:
             near |= self.far_out(resisting)
             if turn.tactic.in_a_ball:
@@ -188,11 +194,19 @@ class Challenge:
         turn.due &= resisting
 
         sample = turn.tactic.sample if turn.level == 0 else min(turn.tactic.sample, LONGER_SAMPLE)
+        if turn.level == 0 and turn.tactic.guards_budgets and standing.asked().any():
+            sample = QUERIED_SAMPLE
         sample = min(sample, max(LEAST_SAMPLE, round(self.effort.sampled * len(gap))))
         lacking = sample - len(self.gains.of(turn.tactic.name, turn.level))
         loosest_first = -self.results.distance if standing.figures.least else gap
         chosen[sample_of(waiting.nonzero()[:, 0], loosest_first, lacking)] = True
         return chosen.nonzero()[:, 0]
+
+    def suspect(self, turn: Turn) -> Tensor:
+        """Once queries have beaten the gradients, a named budget cannot rest on the gaps that those show."""
+        beaten = turn.worked or self.gains.count(turn.tactic.name, CLEAR_GAIN) >= CLEAR_WINS
+        misled = beaten and turn.tactic.guards_budgets and self.effort.persists
+        return self.standing.asked() & (self.standing.gap() <= MISLEADING) & misled
 
     def next_wave(self, turn: Turn, most: int) -> Tensor:
         gap, waiting = self.standing.gap(), turn.waiting & self.standing.resisting()
@@ -228,7 +242,7 @@ class Challenge:
         gap = standing.gap()[self.open & standing.resisting()]
         if turn.tactic.gradient_free:  # it has beaten the gradients, and left an image within its reach
             beaten = self.gains.large(turn.tactic.name, turn.level) >= NOTICEABLE
-            return beaten and bool((gap < self.reach(turn)).any())
+            return bool(self.suspect(turn).any()) or (beaten and bool((gap < self.reach(turn)).any()))
         if not standing.figures.least:
             hair_counts = self.effort.persists and not self.attempts.deviation  # luck is wider than a hair
             return hair_counts and bool((gap <= NOTICEABLE).any())

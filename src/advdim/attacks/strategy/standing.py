@@ -51,11 +51,14 @@ class Standing:
         """Whether two of each image's rivals are forecast to be about as near as its boundary is thought."""
         return (self.forecasts[:, 1:] < (1 + CONTESTED) * self.estimate()[:, None]).sum(1) > 1
 
+    def asked(self) -> Tensor:
+        """Whether each image's next figure is a budget that the user has named."""
+        figure = self.figures.below(self.results.distance)
+        return (figure > 0) & (figure == largest_resisted(self.budgets, self.results.distance))
+
     def at_stake(self) -> Tensor:
         """Whether each image's figure gets full effort: the user's budgets do, and on a rough model all."""
-        figure = self.figures.below(self.results.distance)
-        asked = figure == largest_resisted(self.budgets, self.results.distance)
-        return (figure > 0) & (asked | self.rough)
+        return self.figures.below(self.results.distance) > 0 if self.rough else self.asked()
 
     def radius(self) -> Tensor:
         """Of the ball in which each image is attacked; 0 if nothing is asked of it."""

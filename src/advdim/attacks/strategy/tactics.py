@@ -9,7 +9,7 @@ from advdim.attacks.algorithms.base import LEAST_QUERIES
 from advdim.attacks.algorithms.hopskipjump import HopSkipJump
 from advdim.attacks.algorithms.restarts import Restarts, Start
 from advdim.attacks.algorithms.schedule import Effort
-from advdim.attacks.strategy.attempts import Attempt, Attempts
+from advdim.attacks.strategy.attempts import Attempt, Attempts, Origin
 
 type Run = Callable[[Attempts, Tensor, float], None]  # on some rows, with a factor on its length
 GENTLE = 0.15  # the decay of a restart, which should keep most of where it began
@@ -17,6 +17,9 @@ DECIDING = 0.022  # the gap of an image that is itself a quantile, with room for
 QUERIES = 128  # at the first length, for a search with no gradient
 # For an image in one step of random search. In a long run few of them help, so many can be tried at once.
 PROPOSALS, MORE_PROPOSALS, LONG = 8, 16, 4
+# Where it has earned its longest run, an image that is left with this gap is mostly stuck by luck.
+LONGEST, STUCK = 16, 0.04
+FRESH_STARTS: tuple[Origin, ...] = ("stripes", "stripes", "nearest")
 
 
 class Tactic(NamedTuple):
@@ -27,6 +30,7 @@ class Tactic(NamedTuple):
     lengths: tuple[float, ...] = (1, 2)  # each time that it has worked, it goes on to the next
     gradient_free: bool = False
     in_a_ball: bool = True  # and so aims at the figure itself, not at the least distance
+    guards_budgets: bool = False  # it finds what gradients miss there, so a named budget gets more of it
 
 
 def searches(*starts: Start) -> Run:
@@ -66,6 +70,11 @@ def random_search(attempts: Attempts, rows: Tensor, length: float) -> None:
     if attempts.results.ready.diagnosis.blind:  # then their best may face the wrong class
         runs += [Attempt(rank, steps / 2, "stripes") for rank in (1, 2, 3)]
     attempts.query(rows, runs, proposals)
+    if length >= LONGEST:
+        standing = attempts.standing
+        near = standing.asked() & (standing.gap() <= STUCK)
+        again = [Attempt(0, 2 * steps, origin) for origin in FRESH_STARTS]
+        attempts.query(rows[near[rows]], again, proposals)
 
 
 def boundary_walk(attempts: Attempts, rows: Tensor, length: float) -> None:
@@ -114,6 +123,14 @@ TACTICS = [
         sample=0,
         lengths=(4,),
     ),
-    Tactic("random search", random_search, near=0.03, sample=3, lengths=(1, 4, 16), gradient_free=True),
+    Tactic(
+        "random search",
+        random_search,
+        near=0.03,
+        sample=3,
+        lengths=(1, LONG, LONGEST),
+        gradient_free=True,
+        guards_budgets=True,
+    ),
     Tactic("boundary walk", boundary_walk, near=0.0, sample=1, lengths=(1, 8, 40), gradient_free=True),
 ]
