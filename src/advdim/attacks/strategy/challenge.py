@@ -15,6 +15,7 @@ from advdim.attacks.findings import Audit
 from advdim.attacks.strategy.attempts import Attempts
 from advdim.attacks.strategy.audit import Gains
 from advdim.attacks.strategy.efforts import Level
+from advdim.attacks.strategy.figures import contending
 from advdim.attacks.strategy.tactics import REFINE, TACTICS, Tactic
 
 AT_STAKE = 5.0  # times a tactic's own nearness, where a figure gets full effort
@@ -186,6 +187,8 @@ class Challenge:
         near = (gap <= turn.near) | self.suspect(turn)
         if turn.level == 0:
             near |= self.far_out(resisting)
+            if turn.tactic.guards_quantiles and self.effort.persists:
+                near |= contending(standing.figures.quantiles, self.results.distance)
             if turn.tactic.in_a_ball:
                 near |= standing.at_stake() & (gap <= AT_STAKE * turn.near)
             elif standing.rough and not standing.figures.least:  # there a miss says little about the gap

@@ -80,6 +80,15 @@ class Figures:
         return any(q.value(after) < (1 - effort.moves) * q.value(before) for q in self.quantiles)
 
 
+def contending(quantiles: Sequence[Quantile], distance: Tensor, gain: float = 0.0) -> Tensor:
+    """Whether each image would move a quantile if its distance fell by the share `gain`, or by a tenth."""
+    near, after_gain = torch.zeros_like(distance, dtype=torch.bool), 1 - max(LEAST_REACH, gain)
+    for quantile in quantiles:
+        value = quantile.value(distance)
+        near |= quantile.members & (distance > JUST_BELOW * value) & (after_gain * distance <= value)
+    return near
+
+
 def contenders(quantiles: Sequence[Quantile], distance: Tensor, most: int, gain: float) -> Iterator[Tensor]:
     """For a job that was attacked in parts: the rows that decide a quantile, `most` at a time and each once.
 
@@ -87,13 +96,8 @@ def contenders(quantiles: Sequence[Quantile], distance: Tensor, most: int, gain:
     further rows near.
     """
     waiting = torch.ones_like(distance, dtype=torch.bool)
-    after_gain = 1 - max(LEAST_REACH, gain)
     while True:
-        near = torch.zeros_like(waiting)
-        for quantile in quantiles:
-            value = quantile.value(distance)
-            near |= quantile.members & (distance > JUST_BELOW * value) & (after_gain * distance <= value)
-        rows = (near & waiting).nonzero()[:most, 0]
+        rows = (contending(quantiles, distance, gain) & waiting).nonzero()[:most, 0]
         if not len(rows):
             return
         waiting[rows] = False

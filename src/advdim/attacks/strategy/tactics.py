@@ -30,6 +30,7 @@ class Tactic(NamedTuple):
     lengths: tuple[float, ...] = (1, 2)  # each time that it has worked, it goes on to the next
     gradient_free: bool = False
     in_a_ball: bool = True  # and so aims at the figure itself, not at the least distance
+    guards_quantiles: bool = False  # its gains are too rare for a sample, so all that contend get it
     guards_budgets: bool = False  # it finds what gradients miss there, so a named budget gets more of it
 
 
@@ -101,7 +102,7 @@ TACTICS = [
         near=DECIDING,
         sample=4,
     ),
-    Tactic("other rivals", other_rivals, near=DECIDING, sample=4),
+    Tactic("other rivals", other_rivals, near=DECIDING, sample=4, guards_quantiles=True),
     Tactic(
         "restarts",
         searches(Start("noise", Effort(20, decay=GENTLE, blur=3)), Start("other class", Effort(16))),
