@@ -208,8 +208,9 @@ class Challenge:
     def suspect(self, turn: Turn) -> Tensor:
         """Once queries have beaten the gradients, a named budget cannot rest on the gaps that those show."""
         beaten = turn.worked or self.gains.count(turn.tactic.name, CLEAR_GAIN) >= CLEAR_WINS
-        misled = beaten and turn.tactic.guards_budgets and self.effort.persists
-        return self.standing.asked() & (self.standing.gap() <= MISLEADING) & misled
+        if not (beaten and turn.tactic.guards_budgets and self.effort.persists):
+            return torch.zeros_like(self.open)
+        return self.standing.asked() & (self.standing.gap() <= MISLEADING)
 
     def next_wave(self, turn: Turn, most: int) -> Tensor:
         gap, waiting = self.standing.gap(), turn.waiting & self.standing.resisting()

@@ -19,7 +19,7 @@ QUERIES = 128  # at the first length, for a search with no gradient
 PROPOSALS, MORE_PROPOSALS, LONG = 8, 16, 4
 # Where it has earned its longest run, an image that is left with this gap is mostly stuck by luck.
 LONGEST, STUCK = 16, 0.04
-FRESH_STARTS: tuple[Origin, ...] = ("stripes", "stripes", "nearest")
+FURTHER_STARTS: tuple[Origin, ...] = ("stripes", "stripes", "nearest")
 
 
 class Tactic(NamedTuple):
@@ -74,7 +74,7 @@ def random_search(attempts: Attempts, rows: Tensor, length: float) -> None:
     if length >= LONGEST:
         standing = attempts.standing
         near = standing.asked() & (standing.gap() <= STUCK)
-        again = [Attempt(0, 2 * steps, origin) for origin in FRESH_STARTS]
+        again = [Attempt(0, 2 * steps, origin) for origin in FURTHER_STARTS]
         attempts.query(rows[near[rows]], again, proposals)
 
 
