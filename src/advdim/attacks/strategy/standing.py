@@ -15,6 +15,7 @@ RIVALS = 9  # the classes with the highest clean scores, as in AutoAttack
 CONTESTED = 0.06  # about what a long ascent takes off the forecast of a short one
 DEEPEST = 0.95  # of an image's own distance: in a smaller ball, a small gain would not show
 DEEPEST_AT_STAKE = 0.88  # the same where the figure itself is the aim
+JUST_BEHIND = 0.7  # of the next figure: gradients can be this far off, so that figure must not hide a budget
 
 
 class Standing:
@@ -52,9 +53,9 @@ class Standing:
         return (self.forecasts[:, 1:] < (1 + CONTESTED) * self.estimate()[:, None]).sum(1) > 1
 
     def asked(self) -> Tensor:
-        """Whether each image's next figure is a budget that the user has named."""
-        figure = self.figures.below(self.results.distance)
-        return (figure > 0) & (figure == largest_resisted(self.budgets, self.results.distance))
+        """Whether a budget that the user has named is each image's next figure, or lies just behind it."""
+        budget = largest_resisted(self.budgets, self.results.distance)
+        return (budget > 0) & (budget >= JUST_BEHIND * self.figures.below(self.results.distance))
 
     def at_stake(self) -> Tensor:
         """Whether each image's figure gets full effort: the user's budgets do, and on a rough model all."""
