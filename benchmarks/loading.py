@@ -25,10 +25,10 @@ from torchvision.datasets import ImageFolder
 
 import advdim
 from advdim.data.decoding import inspected, read_all
-from advdim.data.gathering import gathered
 from advdim.data.listing import list_images
 from advdim.data.preprocessing import Preprocessing
 from advdim.data.spooling import listed
+from advdim.loading import in_memory
 
 SIDE, BATCH, REPEATS = 224, 64, 3
 WORKERS = (0, min(16, os.cpu_count() or 1))
@@ -139,10 +139,10 @@ def compare(root: Path, table: Path, parquet: Path) -> None:
         "measure(Dataset), beside no workers": (lambda: as_measure_reads(plain(), squash), alone),
         "measure(DataLoader)": (lambda: as_measure_reads(loader(), squash), streamed),
         "attack(Dataset), beside no workers": (
-            lambda: gathered(plain()),
+            lambda: in_memory(plain()),
             theirs(plain, keep=True, workers=(0,)),
         ),
-        "attack(DataLoader)": (lambda: gathered(loader()), theirs(plain, keep=True, workers=WORKERS[-1:])),
+        "attack(DataLoader)": (lambda: in_memory(loader()), theirs(plain, keep=True, workers=WORKERS[-1:])),
     }
     print(f"{len(ImageFolder(root))} photos to {SIDE} px, on {os.cpu_count()} cores")
     print(f"{'Route':38}{'advdim':>8}{'DataLoader':>12}{'Ratio':>7}")

@@ -5,10 +5,12 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from releases import Colors, blank_figures, measure  # noqa: F401
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import ImageFolder
 
 import advdim
 
@@ -67,6 +69,27 @@ def test_every_source_gives_every_entry_point_the_same_rows(on_disk, tmp_path):
         assert score.robust.tolist() == (exact > eps).tolist() and score.clean.value == 1
         radii.append(advdim.certify(Colors(), source, labels, sigma=0.5, draws=200).radius.tolist())
     assert radii == radii[:1] * len(radii)
+
+
+def test_an_image_folder_is_read_as_its_path_is(tmp_path):
+    """torchvision's own loader clips 16 bits to white."""
+    for row, label in enumerate(LABELS):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        tifffile.imwrite(tmp_path / f"{label}/{row:02d}.tif", PIXELS[row].astype(np.uint16) * 256 + 7)
+    by_path, by_object = (advdim.attack(Colors(), source) for source in (tmp_path, ImageFolder(tmp_path)))
+    assert by_object.attacked.all() and by_object.adversarial.equal(by_path.adversarial)
+
+
+def test_a_stream_may_name_its_classes_but_may_not_leave_one_out():
+    images = torch.from_numpy(PIXELS).permute(0, 3, 1, 2)
+    model = Colors()
+    model.classes = ["navy", "green", "red"]
+    named = [(image, model.classes[label].upper()) for image, label in zip(images, LABELS, strict=True)]
+    assert advdim.attack(model, named).distance.equal(advdim.attack(model, images, LABELS).distance)
+    gapped = [(images[0], 0), (images[1], -1)]
+    with pytest.raises(advdim.InputError, match="item-1 cannot be used: no label"):
+        advdim.attack(Colors(), gapped)
+    assert advdim.attack(Colors(), gapped, [0, 0]).attacked.all()
 
 
 def test_the_test_split_is_the_default_everywhere_and_hardening_still_gets_the_others(tmp_path):

@@ -13,7 +13,7 @@ from torchvision.datasets import ImageFolder
 
 import advdim
 from advdim import storage
-from advdim.data.gathering import gathered
+from advdim.loading import in_memory
 
 pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
@@ -247,7 +247,7 @@ def test_attack_gives_the_same_result_for_every_form(few_photos):
 def test_a_stream_costs_no_more_memory_than_the_result():
     tracemalloc.start()
     stream = (torch.full((3, 32, 32), index / 2000) for index in range(2000))
-    images, _ = gathered(stream)
+    images = in_memory(stream).images
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert images[:, 0, 0, 0].equal(torch.arange(2000) / 2000) and images.nbytes < peak < 1.3 * images.nbytes

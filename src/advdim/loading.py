@@ -1,4 +1,4 @@
-"""`advdim.load_images`."""
+"""`advdim.load_images`, and the same for every function that holds its images in memory."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,21 +9,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from advdim.data.class_names import match_classes, output_names, settle_order
 from advdim.data.collection import SPLITS, Collection
 from advdim.data.decoding import inspected, read_all
+from advdim.data.gathering import gathered
 from advdim.data.images import Images
+from advdim.data.in_files import is_plain_image_folder, list_image_folder
 from advdim.data.listing import list_images
+from advdim.data.pixels import EIGHT_BIT
 from advdim.data.preprocessing import FITS, USUAL_SIDE, Preprocessing, checked_size, usual_size
 from advdim.data.split import ORDER
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
+from advdim.models.contract import Classifier, size_of
 from advdim.models.origin import Origin, inside, split_for
 from advdim.models.predicting import channels_for, clean_logits
 
 FOR_BANDS = 7  # photos, so that a few odd ones are outvoted
 SURVEYED = 64  # photos enough to tell their usual size, and which order of classes fits
+AS_IT_IS = Preprocessing((1, 1), transform=lambda photo: photo)  # a transform sets the size itself
 
 
 def load_images(
@@ -73,45 +79,98 @@ def load_images(
     )
     collection = replace(everything, photos=inside(everything, split))
     collection = collection if limit is None else collection.sample(limit, seed)
-    if resolution is None and classifier:
-        resolution = classifier.resolution or usual_size(
-            [photo.side for photo in inspected(collection.sample(SURVEYED, seed)).photos]
-        )
-    if classifier and classifier.file:
-        fit = fit or Origin(classifier.file).fit
-    size, plain_fit = checked_size(USUAL_SIDE if resolution is None else resolution), fit or "squash"
-    bands = _bands_of(collection)
-    preprocessing = Preprocessing(size, bands, choose("fit", plain_fit, FITS), None, transform, ladder=True)
-    if classifier:
-        recipe, studied = None if fit else classifier.recipe, classifier.regime is not None
-        channels = channels_for(classifier, size, bands)
-        preprocessing = replace(preprocessing, channels=channels, recipe=recipe, ladder=studied)
+    preprocessing = _preprocessing_for(collection, classifier, resolution, fit, transform, seed)
 
     pixels, reasons = read_all(collection.photos, preprocessing, floats=True)
     collection, images = collection.without(reasons), torch.from_numpy(pixels)
     if collection.skipped:
         name, reason = next(iter(collection.skipped.items()))
         warnings.warn(f"{len(collection.skipped)} files left out, such as {name} ({reason}).", stacklevel=2)
+    whole = partial(load_images, **arguments) if split and not asked else None
+    loaded = _labelled(collection, images, everything, classifier, classes, seed)
+    return replace(loaded, preprocessing=str(preprocessing), whole=whole)
+
+
+def in_memory(source: Any, model: Any = None, *, labelled: bool = True) -> Images:
+    """Any source, with a row for each of its images. Only `labelled` keeps the labels of a stream.
+
+    An object's photos keep their own size, unless `model` has one.
+    """
+    if isinstance(source, Images):
+        return source
+    if isinstance(source, str | Path):
+        return load_images(source, model=model)
+    classifier = None if model is None else as_classifier(model)
+    preprocessing = None
+    if classifier and classifier.resolution:
+        fit = (classifier.file and Origin(classifier.file).fit) or "squash"
+        preprocessing = Preprocessing(
+            size_of(classifier.resolution), classifier.channels, fit, classifier.recipe
+        )
+    if is_plain_image_folder(source):  # its own loader would clip deep images, and leave photos on their side
+        collection = list_image_folder(source)
+        pixels, reasons = read_all(collection.photos, preprocessing or AS_IT_IS)
+        collection, images = collection.without(reasons), torch.from_numpy(pixels)
+    else:
+        collection, images = gathered(source, preprocessing, labelled=labelled)
+    for name, reason in collection.skipped.items():
+        raise InputError(f"The image {name} cannot be used: {reason}.")
+    # Numbers are outputs already, and the attack checks them against the model.
+    return _labelled(collection, images, collection, None if collection.indexed else classifier, None, 0)
+
+
+def _preprocessing_for(
+    collection: Collection,
+    classifier: Classifier | None,
+    resolution: int | Sequence[int] | None,
+    fit: str | None,
+    transform: Callable[[Any], Any] | None,
+    seed: int,
+) -> Preprocessing:
+    if resolution is None and classifier:
+        resolution = classifier.resolution or usual_size(
+            [photo.side for photo in inspected(collection.sample(SURVEYED, seed)).photos]
+        )
+    if classifier and classifier.file:
+        fit = fit or Origin(classifier.file).fit
+    size, bands = checked_size(USUAL_SIDE if resolution is None else resolution), _bands_of(collection)
+    plain = Preprocessing(size, bands, choose("fit", fit or "squash", FITS), None, transform, ladder=True)
+    if not classifier:
+        return plain
+    recipe, studied = None if fit else classifier.recipe, classifier.regime is not None
+    return replace(plain, channels=channels_for(classifier, size, bands), recipe=recipe, ladder=studied)
+
+
+def _labelled(
+    collection: Collection,
+    images: Tensor,
+    everything: Collection,
+    classifier: Classifier | None,
+    classes: Sequence[str] | None,
+    seed: int,
+) -> Images:
+    """`images` are the pixels of `collection`, which is a part of `everything`."""
     photos = collection.photos
     names = list(classes if classes is not None else (classifier and classifier.classes) or ())
-    labels, indexed = None, bool(classifier or names)
+    labels, indexed = None, bool(classifier or names or collection.indexed)
     if everything.classes:
-        outputs = len(names) or (clean_logits(classifier, images[:1]).shape[1] if classifier else None)
+        outputs = len(names) or (_logits(classifier, images[:1]).shape[1] if classifier else None)
         mapping = match_classes(everything, outputs, names)
         if disputed := mapping.disputed:
             order = np.random.default_rng(seed).permutation(len(photos)).tolist()
             rows = sorted(order, key=lambda row: photos[row].label not in disputed)[:SURVEYED]
-            predictions = clean_logits(classifier, images[rows]).argmax(1).tolist() if classifier else None
+            predictions = _logits(classifier, images[rows]).argmax(1).tolist() if classifier else None
             mapping = settle_order(mapping, [photos[row].label or "" for row in rows], predictions)
         if mapping.note:
-            warnings.warn(mapping.note, stacklevel=2)
+            warnings.warn(mapping.note, stacklevel=3)
         labels = torch.tensor([mapping.outputs[photo.label or ""] for photo in photos])
         names = names or output_names(mapping, outputs, everything.order)
     files, splits = [photo.name for photo in photos], [photo.split for photo in photos]
-    whole = partial(load_images, **arguments) if split and not asked else None
-    return Images(
-        images, labels, names, files, splits, collection.skipped, str(preprocessing), indexed, whole
-    )
+    return Images(images, labels, names, files, splits, collection.skipped, indexed=indexed)
+
+
+def _logits(classifier: Classifier, images: Tensor) -> Tensor:
+    return clean_logits(classifier, images / EIGHT_BIT if images.dtype == torch.uint8 else images)
 
 
 def _bands_of(collection: Collection) -> int:

@@ -14,9 +14,8 @@ from torch import Tensor
 from advdim import devices
 from advdim.analysis import volumes
 from advdim.analysis.volumes import Box, Ellipsoid
-from advdim.attacks.inputs import checked_images
+from advdim.attacks.inputs import checked_images, pixels_and_labels
 from advdim.data import augmentation
-from advdim.data.gathering import gathered
 from advdim.errors import InputError, choose
 
 if TYPE_CHECKING:
@@ -182,7 +181,7 @@ def augmented_box(
 
 def _as_samples(images: Any) -> Tensor:
     """Images that lie on the 8-bit grid come back as uint8."""
-    samples, _ = gathered(images)
+    samples, _ = pixels_and_labels(images)
     checked_images(samples[:, None, None] if samples.ndim == 2 else samples, box=False)
     if samples.dtype == torch.uint8 or not len(samples):
         return samples

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from advdim import devices
-from advdim.attacks.inputs import checked_classes, checked_images
-from advdim.data.gathering import gathered, refuse_shuffled
+from advdim.attacks.inputs import checked_classes, checked_images, pixels_and_labels
 from advdim.errors import InputError
 
 BLOCK_VALUES = 2**27
@@ -67,10 +66,8 @@ def nearest_neighbors(
 
 def separation(images: Any, labels: Any = None, *, device: str | None = None) -> pd.DataFrame:
     """A row for each image: see `nearest_neighbors`. A Dataset or the like may bring its own labels."""
-    if labels is not None:
-        refuse_shuffled(images, "labels")
-    images, own = gathered(images)
-    images, labels = checked_images(images), own if labels is None else labels
+    images, labels = pixels_and_labels(images, labels)
+    images = checked_images(images)
     classes = checked_classes("labels", labels, len(images), None).numpy()
     if len(set(classes)) < 2:
         raise InputError("Separation needs images of at least two classes.")

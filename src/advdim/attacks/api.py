@@ -19,8 +19,8 @@ from advdim.attacks.strategy.stages import Scope
 from advdim.attacks.tensors import run_attack
 from advdim.bounds.budget import CUSTOMARY
 from advdim.bounds.quantile import quantile
-from advdim.data.gathering import refuse_shuffled
 from advdim.data.pixels import as_tensor
+from advdim.data.streams import refuse_shuffled
 from advdim.errors import InputError, choose
 from advdim.models.contract import Model
 

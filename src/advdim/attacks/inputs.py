@@ -1,22 +1,17 @@
 """Checks on the tensors that a caller passes, with errors that name the fix."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from advdim.attacks.rowwise import NORMS
-from advdim.data.gathering import gathered, is_stream, refuse_shuffled
-from advdim.data.images import Images
 from advdim.data.pixels import as_gray, as_tensor, check_values, laid_out
-from advdim.data.preprocessing import Preprocessing
-from advdim.data.streams import indices_of
+from advdim.data.streams import indices_of, is_block, refuse_shuffled
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
-from advdim.models.contract import Model, size_of
-from advdim.models.origin import Origin
+from advdim.models.contract import Model
 from advdim.models.predicting import channels_for
 from advdim.settings.typed import as_budgets, check_budgets, check_default_norm
 
@@ -32,27 +27,25 @@ def checked_images(images: Any, *, box: bool = True) -> Tensor:
 
 def model_inputs(model: Model, source: Any, labels: Any, *, box: bool = True) -> tuple[Tensor, Any]:
     """Any source of images as one checked tensor; and `labels`, or else those that came with the images."""
-    if isinstance(source, str | Path):
-        from advdim.loading import load_images  # with pandas, which a tensor does not need
-
-        source = load_images(source, model=model)
-    if labels is not None:
-        refuse_shuffled(source, "labels")
-    described = as_classifier(model) if isinstance(source, Images) or is_stream(source) else None
-    preprocessing = None
-    if described and described.resolution:
-        fit = (described.file and Origin(described.file).fit) or "squash"
-        preprocessing = Preprocessing(
-            size_of(described.resolution), described.channels, fit, described.recipe
-        )
     with torch.inference_mode(False):
-        images, own = gathered(source, preprocessing)
+        images, labels = pixels_and_labels(source, labels, model)
         images = checked_images(images, box=box)
         if images.shape[1] == 3 and channels_for(model, images.shape[2:]) == 1:
             images = as_gray(images)
-    if labels is None and isinstance(source, Images) and described and described.classes:
-        own = source.labels_for(described.classes)
-    return images, own if labels is None else labels
+    return images, labels
+
+
+def pixels_and_labels(source: Any, labels: Any = None, model: Model | None = None) -> tuple[Tensor, Any]:
+    """Neither is checked yet. One block of numbers is a collection in memory as it stands."""
+    if is_block(source):
+        return as_tensor(source), labels
+    from advdim.loading import in_memory  # with pandas, which a tensor does not need
+
+    if labels is not None:
+        refuse_shuffled(source, "labels")
+        return in_memory(source, model, labelled=False).images, labels
+    data, classes = in_memory(source, model), None if model is None else as_classifier(model).classes
+    return data.images, data.labels_for(classes) if classes else data.labels
 
 
 def checked_norm(norm: str | None, eps: Budget | Sequence[Budget] | None) -> str:

@@ -53,21 +53,11 @@ def run_attack(
         constraints = replace(constraints, levels=levels_of(images) or TOP_LEVEL)
     probe = as_float(images[:1], where, box=constraints.box)
     attacker = Attacker(model, probe, attacks=count, batch_size=batch_size, multi_label=multi_label)
-    classes = attacker.diagnosis.classes
-    if multi_label:
-        labels = checked_multi_hot(labels, classes - 1)
-    elif labels is not None:
-        labels = checked_classes("labels", labels, count, classes)
-    target = None if target is None else checked_classes("target", target, count, classes)
+    labels, target = _checked(labels, target, count, attacker.diagnosis.classes, multi_label)
 
     logits = check_logits(attacker.clean_logits(images, box=constraints.box), range(count))
     prediction = (logits[:, 1:] > 0).long() if multi_label else logits.argmax(1)
-    truth = prediction if labels is None else labels.to(home)
-    if target is None:
-        goal, attacked = truth, (prediction == truth).view(count, -1).all(1)
-    else:
-        goal = target.to(home)
-        attacked = (prediction != goal) & (truth != goal)
+    goal, attacked = _goals(prediction, labels, target)
 
     def attack(rows: Tensor, _known: Tensor, scope: Scope) -> tuple[Results, Columns]:
         x = as_float(images[rows], where, box=constraints.box)
@@ -110,6 +100,25 @@ def run_attack(
         loose=runner.loose,
         levels=constraints.levels,
     )
+
+
+def _checked(
+    labels: Any, target: Any, count: int, classes: int, multi_label: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    if multi_label:
+        labels = checked_multi_hot(labels, classes - 1)
+    elif labels is not None:
+        labels = checked_classes("labels", labels, count, classes)
+    return labels, None if target is None else checked_classes("target", target, count, classes)
+
+
+def _goals(prediction: Tensor, labels: Tensor | None, target: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The class that each image is to leave or to reach, and whether it counts as attacked."""
+    truth = prediction if labels is None else labels.to(prediction.device)
+    if target is None:
+        return truth, (prediction == truth).view(len(truth), -1).all(1)
+    goal = target.to(prediction.device)
+    return goal, (prediction != goal) & (truth != goal)
 
 
 def _single_calls(attacker: Attacker, results: Results, figures: Figures, seed: int) -> Columns:

@@ -1,50 +1,32 @@
-"""Any source of images as one tensor, which is filled as the source is read and never copied."""
+"""A source that is drawn image by image, as a collection whose pixels fill one tensor with no copy."""
 
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler
 
-from advdim.data.images import Images
+from advdim.data.collection import Collection, Photo, with_labels
 from advdim.data.pixels import as_tensor, check_room, from_stored, laid_out, unequal
-from advdim.data.preprocessing import Preprocessing, planes
-from advdim.data.streams import Label, count_of, is_array, samples
+from advdim.data.preprocessing import Preprocessing
+from advdim.data.streams import Label, class_names_of, count_of, item_name, samples, values_of
 from advdim.data.viewing import picture_of
 from advdim.errors import InputError
 
 GROWTH = 1.25  # between two checks of the free memory, for a source of unknown length
 
 
-def is_stream(source: Any) -> bool:
-    """False for what is one block of numbers already, nested lists of them included."""
-    inner = source
-    while isinstance(inner, list | tuple) and inner:
-        inner = inner[0]
-    return not (is_array(source) or isinstance(source, Images) or isinstance(inner, int | float))
-
-
-def refuse_shuffled(source: Any, what: str) -> None:
-    if isinstance(source, DataLoader) and isinstance(source.sampler, RandomSampler):
-        raise InputError(f"The loader shuffles, so the {what} would go to other images. Pass shuffle=False.")
-
-
-def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[Tensor, Any]:
-    """The images, and the labels that came with them or None.
-
-    PIL images go through any `preprocessing`.
-    """
-    if isinstance(source, Images):
-        return source.images, source.labels
-    if not is_stream(source):
-        return as_tensor(source), None
+def gathered(
+    source: Any, preprocessing: Preprocessing | None = None, *, labelled: bool = True
+) -> tuple[Collection, Tensor]:
+    """The images in the source's order. PIL images go through any `preprocessing`."""
     stream = _as_tensors(source, preprocessing)
     if (start := next(stream, None)) is None:
-        return torch.empty(0, 0, 0, 0), None
+        return Collection([]), torch.empty(0, 0, 0, 0)
     first = start[0]
     dtype = torch.uint8 if first.dtype == torch.uint8 else torch.float32
     row = torch.empty(first.shape, dtype=dtype)
@@ -59,9 +41,11 @@ def gathered(source: Any, preprocessing: Preprocessing | None = None) -> tuple[T
         values = image.detach().to("cpu", dtype).contiguous()
         in_levels = image.dtype == torch.uint8 and values.is_floating_point()
         buffer += (values / 255 if in_levels else values).numpy().data
-        labels.append(label)
+        labels.append(label if labelled else None)
     images = torch.from_numpy(np.frombuffer(buffer, row.numpy().dtype)).view(len(labels), *row.shape)
-    return images.to(first.device), None if all(label is None for label in labels) else labels
+    nowhere = Path()
+    photos = [Photo(item_name(index), nowhere) for index in range(len(labels))]
+    return with_labels(photos, labels, class_names_of(source)), images.to(first.device)
 
 
 def _check_alike(image: Tensor, row: Tensor, index: int) -> None:
@@ -81,5 +65,5 @@ def _as_tensors(source: Any, preprocessing: Preprocessing | None) -> Iterator[tu
 def _pixels_of(image: Image.Image, preprocessing: Preprocessing | None) -> np.ndarray:
     if preprocessing:
         return preprocessing.of_picture(picture_of(image, preprocessing.channels))
-    picture = image if image.mode == "L" else picture_of(image)
-    return planes(picture) if isinstance(picture, Image.Image) else from_stored(picture)
+    values = values_of(image)
+    return values if values.dtype == np.uint8 else from_stored(values)

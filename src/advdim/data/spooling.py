@@ -5,7 +5,6 @@ see different pixels under one name.
 """
 
 import heapq
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
@@ -20,14 +19,24 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subse
 from advdim import storage
 from advdim.data.collection import Collection, Photo, Span, sample_key, stratified, with_labels
 from advdim.data.decoding import in_parallel
-from advdim.data.gathering import refuse_shuffled
-from advdim.data.hub import list_dataset
 from advdim.data.images import Images
-from advdim.data.listing import list_images
+from advdim.data.in_files import in_files
 from advdim.data.pixels import EIGHT_BIT, as_tensor, compact, levels_of, unequal
-from advdim.data.preprocessing import planes
-from advdim.data.streams import Label, Sample, class_of, count_of, is_array, is_indexed, samples, samples_of
-from advdim.data.viewing import Header, picture_of
+from advdim.data.streams import (
+    Label,
+    Sample,
+    class_names_of,
+    class_of,
+    count_of,
+    is_array,
+    is_indexed,
+    item_name,
+    refuse_shuffled,
+    samples,
+    samples_of,
+    values_of,
+)
+from advdim.data.viewing import Header
 from advdim.errors import InputError
 from advdim.progress import bar
 
@@ -45,13 +54,8 @@ def listed(
     if labels is not None:
         labels = list(labels)
         source = _relabelled(source, labels)
-    if isinstance(source, str | Path):
-        yield list_images(source, label_column)
-    elif _is_hugging_face(source):
-        yield list_dataset(source, label_column)
-    elif _is_plain_image_folder(source):
-        photos = [Photo(Path(p).relative_to(source.root).as_posix(), Path(p)) for p, _ in source.samples]
-        yield with_labels(photos, [label for _, label in source.samples], source.classes)
+    if collection := in_files(source, label_column):
+        yield collection
     else:
         storage.cache_folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="pixels-", dir=storage.cache_folder()) as folder:
@@ -70,34 +74,6 @@ def _relabelled(source: Any, labels: list[Any]) -> Iterator[Sample]:
         raise InputError(f"Expected a label for each of {count} images, got {len(labels)}.")
 
 
-def _is_hugging_face(source: Any) -> bool:
-    """With its images still encoded, and no transform of the user's."""
-    datasets = sys.modules.get("datasets")
-    if not datasets or not hasattr(datasets, "DatasetDict"):
-        return False
-    if isinstance(source, datasets.DatasetDict):
-        return all(map(_is_hugging_face, source.values()))
-    return (
-        isinstance(source, datasets.Dataset)
-        and source.format["type"] != "custom"
-        and "pixel_values" not in source.features
-        and any(isinstance(feature, datasets.Image) for feature in source.features.values())
-    )
-
-
-def _is_plain_image_folder(source: Any) -> bool:
-    """torchvision's, with no transform or loader of the user's. Whoever made one has imported its module."""
-    module = sys.modules.get("torchvision.datasets.folder")
-    if not module or type(source) is not module.ImageFolder:
-        return False
-    transformed = source.transform is not None or source.target_transform is not None
-    return not transformed and source.loader is module.default_loader
-
-
-def _name(index: int) -> str:
-    return f"item-{index}"
-
-
 def _known_labels(dataset: Any) -> Any:
     """Those that can be had without reading an image, or None."""
     if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
@@ -111,9 +87,9 @@ def _sampled_rows(count: int, labels: Any, limit: int | None, seed: int) -> list
     if limit is None:
         return list(range(count))
     if labels is None:
-        return sorted(heapq.nsmallest(limit, range(count), lambda row: sample_key(_name(row), seed)))
+        return sorted(heapq.nsmallest(limit, range(count), lambda row: sample_key(item_name(row), seed)))
     classes = [str(label.tolist() if is_array(label) else label) for label in labels]
-    return sorted(stratified(list(map(_name, range(count))), classes, seed)[:limit])
+    return sorted(stratified(list(map(item_name, range(count))), classes, seed)[:limit])
 
 
 def _chosen(
@@ -122,7 +98,9 @@ def _chosen(
     """The samples with their names, and their number if it is known. `labels` are the caller's own."""
     if labels is not None:
         wanted = set(_sampled_rows(len(labels), labels, limit, seed))
-        return ((_name(row), one) for row, one in enumerate(samples(source)) if row in wanted), len(wanted)
+        return ((item_name(row), one) for row, one in enumerate(samples(source)) if row in wanted), len(
+            wanted
+        )
     if isinstance(source, Images):
         return zip(source.files, samples(source), strict=True), len(source)
     loader = source if type(source) is DataLoader and source.batch_size else None
@@ -137,28 +115,28 @@ def _chosen(
     if loader:  # the same workers and batches, without the shuffle and on the sample alone
         options = ("batch_size", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
         again = DataLoader(Subset(dataset, rows), **{name: getattr(loader, name) for name in options})
-        return zip(map(_name, rows), samples(again), strict=True), len(rows)
+        return zip(map(item_name, rows), samples(again), strict=True), len(rows)
     parts = ((row, *entry) for row in rows for entry in enumerate(samples_of(dataset[row])))
-    return ((_name(row) + f"-{part}" * bool(part), one) for row, part, one in parts), len(rows)
+    return ((item_name(row) + f"-{part}" * bool(part), one) for row, part, one in parts), len(rows)
 
 
 def _streamed(source: Any, limit: int | None, seed: int) -> Iterator[tuple[str, Sample]]:
     """Those that may be in the sample when they come by: about limit * log(N / limit) of N."""
     best: list[int] = []
     for index, one in enumerate(samples(source)):
-        key = -int(sample_key(_name(index), seed), 16)
+        key = -int(sample_key(item_name(index), seed), 16)
         if limit is None or len(best) < limit:
             heapq.heappush(best, key)
         elif heapq.heappushpop(best, key) == key:
             continue
-        yield _name(index), one
+        yield item_name(index), one
 
 
 def _spooled(source: Any, path: Path, limit: int | None, seed: int, given: list[Any] | None) -> Collection:
     def encode(entry: tuple[str, Any, Label]) -> tuple[Photo, np.ndarray, Label]:
         name, image, label = entry
         prepared = not isinstance(image, Image.Image)
-        pixels = compact(image) if prepared else _values_of(image)
+        pixels = compact(image) if prepared else values_of(image)
         digest = storage.key_of(pixels.shape, storage.digest_of_bytes(pixels.data))
         span = Span(0, pixels.shape, pixels.dtype.name, prepared)
         side, bands, levels = Header.of(pixels)
@@ -193,17 +171,4 @@ def _spooled(source: Any, path: Path, limit: int | None, seed: int, given: list[
     # A stream's first images were all kept, so only its sample may go on to be stratified.
     keys = [sample_key(photo.name, seed) for photo in photos]
     rows = sorted(heapq.nsmallest(limit or len(photos), range(len(photos)), keys.__getitem__))
-    return with_labels([photos[row] for row in rows], [labels[row] for row in rows], _class_names(source))
-
-
-def _values_of(image: Image.Image) -> np.ndarray:
-    picture = image if image.mode == "L" else picture_of(image)
-    return planes(picture) if isinstance(picture, Image.Image) else np.ascontiguousarray(picture)
-
-
-def _class_names(source: Any) -> list[str]:
-    while not hasattr(source, "classes") and hasattr(source, "dataset"):
-        source = source.dataset
-    classes = getattr(source, "classes", None)
-    relabelled = getattr(source, "target_transform", None) is not None
-    return [str(name) for name in classes] if isinstance(classes, list | tuple) and not relabelled else []
+    return with_labels([photos[row] for row in rows], [labels[row] for row in rows], class_names_of(source))

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from advdim.data.images import Images
 from advdim.data.pixels import as_tensor
+from advdim.data.preprocessing import planes
+from advdim.data.viewing import picture_of
 from advdim.errors import InputError, first_line, lost_workers
 
 IMAGE_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x")
@@ -28,6 +30,37 @@ def is_indexed(source: Any) -> bool:
     """Whether `source[i]` is its image number i, as with a map-style Dataset."""
     mapped = hasattr(source, "__getitem__") and isinstance(source, Sized)
     return mapped and not isinstance(source, IterableDataset | Mapping | list | tuple)
+
+
+def is_block(source: Any) -> bool:
+    """Whether it is one block of numbers already, nested lists of them included."""
+    inner = source
+    while isinstance(inner, list | tuple) and inner:
+        inner = inner[0]
+    return is_array(source) or isinstance(inner, int | float)
+
+
+def refuse_shuffled(source: Any, what: str) -> None:
+    if isinstance(source, DataLoader) and isinstance(source.sampler, RandomSampler):
+        raise InputError(f"The loader shuffles, so the {what} would go to other images. Pass shuffle=False.")
+
+
+def item_name(index: int) -> str:
+    return f"item-{index}"
+
+
+def class_names_of(source: Any) -> list[str]:
+    while not hasattr(source, "classes") and hasattr(source, "dataset"):
+        source = source.dataset
+    classes = getattr(source, "classes", None)
+    relabelled = getattr(source, "target_transform", None) is not None
+    return [str(name) for name in classes] if isinstance(classes, list | tuple) and not relabelled else []
+
+
+def values_of(image: Image.Image) -> np.ndarray:
+    """(C, H, W), at its own size and depth."""
+    picture = image if image.mode == "L" else picture_of(image)
+    return planes(picture) if isinstance(picture, Image.Image) else np.ascontiguousarray(picture)
 
 
 def count_of(source: Any) -> int | None:

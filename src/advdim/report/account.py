@@ -101,6 +101,26 @@ def data(run: Run) -> Section:
     return Section("Data", blocks)
 
 
+def _training(networks: list[dict[str, Any]], seed: int) -> Table:
+    table = pd.DataFrame({"reach_mse": None, "seed": seed} | n | n["training"] for n in networks)
+    shown = {
+        "model": ("Model", text("model")),
+        "regime": ("Regime", text("regime")),
+        "resolution": ("px", text("resolution")),
+        "seed": ("Seed", text("seed")),
+        "epochs": ("Epochs", text("epochs")),
+        "best_epoch": ("Kept", text("best_epoch")),
+        "reach_mse": ("Reach, MSE", fixed("reach_mse", ".2e")),
+        "seconds": ("Seconds", fixed("seconds", ".0f")),
+        "checkpoint": ("Checkpoint", text("checkpoint")),
+    }
+    caption = (
+        "Training: AdamW with a class-weighted loss, keeping the best epoch on validation images. "
+        "Reach is the largest change that adversarial training made."
+    )
+    return Table("training", caption, table[list(shown)], dict(shown.values()), folded=True)
+
+
 def method(run: Run) -> Section:
     summary, settings = run.summary, run.summary["settings"]
     networks = summary.get("networks", [])
@@ -134,40 +154,8 @@ def method(run: Run) -> Section:
         blocks.append(
             f"PGD's untargeted step was tuned on other images than those reported: {'; '.join(steps)}."
         )
-    if trained := [
-        {"reach_mse": None, "seed": settings["seed"]} | n | n["training"] for n in networks if "training" in n
-    ]:
-        table = pd.DataFrame(trained)[
-            [
-                "model",
-                "regime",
-                "resolution",
-                "seed",
-                "epochs",
-                "best_epoch",
-                "reach_mse",
-                "seconds",
-                "checkpoint",
-            ]
-        ]
-        columns = {
-            "Model": text("model"),
-            "Regime": text("regime"),
-            "px": text("resolution"),
-            "Seed": text("seed"),
-            "Epochs": text("epochs"),
-            "Kept": text("best_epoch"),
-        }
-        columns |= {
-            "Reach, MSE": fixed("reach_mse", ".2e"),
-            "Seconds": fixed("seconds", ".0f"),
-            "Checkpoint": text("checkpoint"),
-        }
-        caption = (
-            "Training: AdamW with a class-weighted loss, keeping the best epoch on validation images. "
-            "Reach is the largest change that adversarial training made."
-        )
-        blocks.append(Table("training", caption, table, columns, folded=True))
+    if trained := [network for network in networks if "training" in network]:
+        blocks.append(_training(trained, settings["seed"]))
     recorded = summary.get("record", {}).get("settings", {})
     resolved = {key: recorded.get(key, value) for key, value in settings.items()}
     facts = {key: value for key, value in resolved.items() if value is not None} | summary["versions"]

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
@@ -29,6 +30,10 @@ from advdim.report.formats import (
 )
 
 LABELLED = 12  # classes up to which a legend or the cells of a heat map are written out
+CASES = {
+    "average": "The mean of the targets' curves.",
+    "worst": "The lowest of the targets' curves at each MSE.",
+}
 
 
 def bundle_figure(best: pd.DataFrame, names: Sequence[str]) -> Figure:
@@ -50,8 +55,7 @@ def bundle_figure(best: pd.DataFrame, names: Sequence[str]) -> Figure:
     return figure
 
 
-def case_figure(best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> Figure:
-    figure, (axes,) = style.panels()
+def draw_case(axes: Axes, best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> None:
     grid, groups = style.log_grid(targeted.pools(best)["mse"]), list(curves.networks(best))
     crossing = overhead[overhead["case"] == case].set_index(curves.NETWORK)["t"]
     for (network, rows), shade in zip(groups, style.ramp(len(groups)), strict=True):
@@ -64,6 +68,11 @@ def case_figure(best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> Figure
             drawstyle="steps-post",
         )
     style.rate_axes(axes, grid, "MSE", f"Targeted success, {case} case", curves.RATE)
+
+
+def case_figure(best: pd.DataFrame, overhead: pd.DataFrame, case: str) -> Figure:
+    figure, (axes,) = style.panels()
+    draw_case(axes, best, overhead, case)
     figure.legend(loc="outside upper center", ncols=2)
     return figure
 
@@ -115,9 +124,8 @@ def heat_figure(pairs: pd.DataFrame, names: Sequence[str]) -> Figure:
     return figure
 
 
-def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tuple[Section, pd.DataFrame]:
-    """`best` holds the rows of the most robust networks. Also returns the overhead table."""
-    overhead = targeted.overhead_table(rows)
+def _by_class(rows: pd.DataFrame, overhead: pd.DataFrame, names: Sequence[str]) -> list[pd.DataFrame]:
+    """The tables of risks, of targets and of pairs. Each network is read at its average T."""
     average = overhead[overhead["case"] == "average"].set_index(curves.NETWORK)["t"]
     per_target, per_pair, risks = [], [], []
     for network, group in curves.networks(rows):
@@ -130,91 +138,95 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
         risks.append(about | {"risk": per_target[-1]["risk"].mean()} | loose_column(per_target[-1]))
     targets, pairs = (pd.concat(parts, ignore_index=True) for parts in (per_target, per_pair))
     targets["target_name"] = [names[i] for i in targets["target"]]
-    pairs = pairs.assign(
-        source_name=[names[i] for i in pairs["source"]], target_name=[names[i] for i in pairs["target"]]
-    )
+    for side in ("source", "target"):
+        pairs[f"{side}_name"] = [names[i] for i in pairs[side]]
+    return [pd.DataFrame(risks), targets, pairs]
 
-    best = best.merge(average.index.to_frame(index=False))
-    lead = network_columns(overhead)
-    cases = {
+
+def _overhead_table(overhead: pd.DataFrame) -> Table:
+    columns = network_columns(overhead) | {
         "Case": text("case"),
         "U": formats.figure(distance_interval("u"), "u_loose"),
         "T": formats.figure(distance_interval("t"), "t_loose"),
     }
-    cases |= figures({"T - U": interval("gap"), "T / U": interval("ratio", ".2f")})
-    blocks: list[str | Table | Plot] = [
-        Table(
-            "overhead",
-            "Untargeted (U) and targeted (T) MSE90, with 95% bootstrap intervals paired by image. The "
-            "average case is where the mean of the targets' curves reaches 90%; the worst case is the "
-            "hardest target, which small pools make look harder than it is.",
-            overhead,
-            lead | cases,
-        ),
-    ]
-    if len(best):
-        aimed = targeted.targeted(best)
-        blocks += [
-            Plot(
-                "targets",
-                with_mark(
-                    "Success toward each target, among images neither labelled nor predicted as it.", aimed
-                ),
-                partial(bundle_figure, best, names),
-            ),
-            Plot(
-                "targets_average",
-                with_mark("The mean of the targets' curves.", aimed),
-                partial(case_figure, best, overhead, "average"),
-            ),
-            Plot(
-                "targets_worst",
-                with_mark("The lowest of the targets' curves at each MSE.", aimed),
-                partial(case_figure, best, overhead, "worst"),
-            ),
-        ]
+    columns |= figures({"T - U": interval("gap"), "T / U": interval("ratio", ".2f")})
+    networks = overhead.drop_duplicates(["model", "regime"]).to_dict("records")
+    caption = (
+        f"Untargeted (U) and targeted (T) MSE90 of {formats.listing(map(formats.network_name, networks))}, "
+        "with 95% bootstrap intervals paired by image. The average case is where the mean of the targets' "
+        "curves reaches 90%; the worst case is the hardest target, which small pools make look harder than "
+        "it is."
+    )
+    return Table("overhead", caption, overhead, columns)
+
+
+def _plots(
+    best: pd.DataFrame, overhead: pd.DataFrame, pairs: pd.DataFrame, names: Sequence[str]
+) -> list[Plot]:
+    aimed = targeted.targeted(best)
+    words = "Success toward each target, among images neither labelled nor predicted as it."
+    plots = [Plot("targets", with_mark(words, aimed), partial(bundle_figure, best, names))]
+    for case, words in CASES.items():
+        plots.append(
+            Plot(f"targets_{case}", with_mark(words, aimed), partial(case_figure, best, overhead, case))
+        )
     for network, own in curves.networks(pairs.merge(best[curves.NETWORK].drop_duplicates())):
-        caption = (
+        words = (
             f"Source by target at {network['resolution']} px. Numbers count the images in a cell; a blank "
             "cell has none, or did not reach 90%."
         )
-        blocks.append(
-            Plot(f"pairs_{network['resolution']}", with_mark(caption, own), partial(heat_figure, own, names))
+        plots.append(
+            Plot(f"pairs_{network['resolution']}", with_mark(words, own), partial(heat_figure, own, names))
         )
-    at = {"At MSE": fixed("budget", ".2e")}
-    outcomes = (
-        figures({"MSE90": distance_interval("mse90")})
-        | at
-        | figures({"ASR": percent("asr"), "Risk": percent("risk")})
-    )
-    blocks += [
-        Table(
+    return plots
+
+
+def _folded_tables(risks: pd.DataFrame, targets: pd.DataFrame, pairs: pd.DataFrame) -> list[Table]:
+    lead, at = network_columns(risks), {"At MSE": fixed("budget", ".2e")}
+    risk = figures({"Risk": percent("risk")})
+    outcomes = at | figures({"ASR": percent("asr")}) | risk
+    of_target = {"Target": text("target_name"), "Pool": text("pool")}
+    of_pair = {"Source": text("source_name"), "Target": text("target_name"), "Pool": text("count")}
+    of_target |= figures({"MSE90": distance_interval("mse90")})
+    of_pair |= figures({"MSE90": distance("mse90")})
+    folded = partial(Table, folded=True)
+    return [
+        folded(
             "targeted_risk",
             "Targeted risk, averaged over sources and targets with equal weight.",
-            pd.DataFrame(risks),
-            lead | at | figures({"Risk": percent("risk")}),
-            folded=True,
+            risks,
+            lead | at | risk,
         ),
-        Table(
-            "targets",
-            "Each target's pool, MSE90, success and risk.",
-            targets,
-            lead | {"Target": text("target_name"), "Pool": text("pool")} | outcomes,
-            folded=True,
+        folded(
+            "targets", "Each target's pool, MSE90, success and risk.", targets, lead | of_target | outcomes
         ),
-        Table(
+        folded(
             "pairs",
             "Each source and target. The risk also counts images already predicted as the target.",
             pairs,
-            lead
-            | {
-                "Source": text("source_name"),
-                "Target": text("target_name"),
-                "Pool": text("count"),
-            }
-            | outcomes
-            | figures({"MSE90": distance("mse90")}),
-            folded=True,
+            lead | of_pair | outcomes,
         ),
+    ]
+
+
+def sentence(overhead: pd.DataFrame, leader: pd.DataFrame) -> str:
+    """For the top of the page, on the one network in `leader`."""
+    own = overhead[overhead["case"] == "average"].merge(leader[curves.NETWORK])
+    if len(own) != 1 or not math.isfinite(own["ratio"].iloc[0]):
+        return ""
+    ratio = formats.figure(interval("ratio", ".1f"))(own.to_dict("records")[0])
+    return f"At {own['resolution'].iloc[0]} px, forcing a chosen class takes {ratio} times the MSE of forcing any error."
+
+
+def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tuple[Section, pd.DataFrame]:
+    """`best` holds the rows of the most robust networks. Also returns the overhead table."""
+    overhead = targeted.overhead_table(rows)
+    risks, targets, pairs = _by_class(rows, overhead, names)
+    best = best.merge(overhead[curves.NETWORK].drop_duplicates())
+    plots = _plots(best, overhead, pairs, names) if len(best) else []
+    blocks: list[str | Table | Plot] = [
+        _overhead_table(overhead),
+        *plots,
+        *_folded_tables(risks, targets, pairs),
     ]
     return Section("Targeted attacks", blocks), overhead

@@ -18,6 +18,7 @@ from advdim.jobs.workbench import Subject, Workbench, seed_title
 from advdim.models import backbones
 from advdim.models.carried import to_carry
 from advdim.models.checkpoint import load_checkpoint, save_checkpoint, weights_digest
+from advdim.models.contract import Classifier
 from advdim.models.defenses import behind, defend
 from advdim.models.own_code import Code, own_backbone, own_defense
 from advdim.training.adversarial import PAPER_REACH, Recipe
@@ -146,12 +147,30 @@ class Plan:
             values["adversarial"]["reach"] = settings.adversarial.reach or PAPER_REACH
         return values
 
+    def _untrained(self, backbone: str, resolution: int, regime: str, needs: tuple[Job, ...]) -> Classifier:
+        """The model that training starts from: a fresh one, or the standard network behind a defense."""
+        classes, bands = self.ladder.collection.classes, self.ladder.collection.bands
+        with devices.seeded(self.seed, self.device):
+            if needs:
+                code = self._own(backbone, "standard").values()
+                model = load_checkpoint(needs[0].folder / NETWORK, [*code])
+            elif backbone in self.code:
+                model = own_backbone(self.code[backbone], classes, resolution, bands)
+            else:
+                frozen = backbone in backbones.FROZEN
+                model = backbones.build(backbone, classes, resolution, bands, frozen=frozen, pretrained=True)
+            if regime in self.code:
+                return behind(own_defense(self.code[regime], resolution, bands), model)
+        if regime not in ("jpeg", "denoise"):
+            return model
+        denoiser = needs[-1].folder / denoising.FILE
+        return defend(model, regime, quality=self.settings.jpeg_quality, denoiser=denoiser)
+
     def training(
         self, backbone: str, resolution: int, regime: str, pixels: Pixels | None = None, source: object = None
     ) -> Job:
         """`pixels` replaces the rung as the training images, and `source` is its key."""
-        settings, classes = self.settings, self.ladder.collection.classes
-        pixels, bands = pixels or self.rung(resolution), self.ladder.collection.bands
+        settings, pixels = self.settings, pixels or self.rung(resolution)
         count = len(self.ladder.photos("train"))
         own, model_name, regime_name = self._own(backbone, regime), self.label(backbone), self.label(regime)
         epochs = self.epochs(regime)
@@ -166,28 +185,7 @@ class Plan:
         )
 
         def train(folder: Path) -> dict[str, Any]:
-            with devices.seeded(self.seed, self.device):
-                if needs:
-                    model = load_checkpoint(
-                        needs[0].folder / NETWORK, [*self._own(backbone, "standard").values()]
-                    )
-                elif "backbone" in own:
-                    model = own_backbone(own["backbone"], classes, resolution, bands)
-                else:
-                    model = backbones.build(
-                        backbone,
-                        classes,
-                        resolution,
-                        bands,
-                        frozen=backbone in backbones.FROZEN,
-                        pretrained=True,
-                    )
-                if "defense" in own:
-                    model = behind(own_defense(own["defense"], resolution, bands), model)
-            if regime in ("jpeg", "denoise"):
-                model = defend(
-                    model, regime, quality=settings.jpeg_quality, denoiser=needs[-1].folder / denoising.FILE
-                )
+            model = self._untrained(backbone, resolution, regime, needs)
             initial = weights_digest(model)
             notes = finetune(
                 model,
