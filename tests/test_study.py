@@ -244,4 +244,4 @@ def test_the_example_studies_are_valid_and_a_dry_run_writes_nothing(command, pho
     status, out, _ = command(
         "study", tmp_path / "laptop.toml", "--resolutions", 16, "--out", tmp_path / "run", "--dry-run"
     )
-    assert status == 0 and "Train: mobilenet, adversarial, 16 px" in out and not (tmp_path / "run").exists()
+    assert status == 0 and "GPU-hours" in out and not (tmp_path / "run").exists()

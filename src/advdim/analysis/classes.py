@@ -7,6 +7,7 @@ from advdim.analysis.budgets import right_chances, robust_chances, sizes, strong
 from advdim.analysis.curves import NETWORK, correct, source_class, untargeted
 
 CLASS = [*NETWORK, "class"]
+FRAGILE = 10  # photos listed for each network
 QUARTILES = {"size25": 0.25, "size50": 0.5, "size75": 0.75}
 
 
@@ -37,7 +38,7 @@ def class_table(rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> pd.
     return table.loc[order.sort_values(["network", "size50", "size75"]).index].reset_index(drop=True)
 
 
-def most_fragile(rows: pd.DataFrame, norm: str, count: int) -> pd.DataFrame:
+def most_fragile(rows: pd.DataFrame, norm: str, count: int = FRAGILE) -> pd.DataFrame:
     """For each network, the `count` photos that it gets right and that the smallest changes fool."""
     rows = correct(_sized(rows, norm))
     rows = rows[rows["distance"] < float("inf")]

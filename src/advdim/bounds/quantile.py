@@ -12,6 +12,7 @@ from advdim.errors import InputError
 RATE = 0.9  # of the images, that MSE90 fools
 RATES = (0.5, RATE)  # those that are reported: the median and MSE90
 TAIL = 0.025  # the chance that the truth lies past one end of a 95% interval
+LEAST_FOR_INTERVAL = math.ceil(math.log(TAIL, RATE))  # with fewer images, MSE90's has no upper end
 LOOSE = " (loose)"  # follows a figure that a stronger attack would lower
 
 

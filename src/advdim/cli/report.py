@@ -14,5 +14,5 @@ def report(
     json: o.Json = False,
     verbose: o.Verbose = None,
 ) -> None:
-    """Rebuild a report, or compare runs image by image."""
+    """Rebuild a report, compare runs image by image, or set studies of several data sets side by side."""
     run_workflow("build_report", *runs, as_json=json, out=out)

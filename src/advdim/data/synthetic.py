@@ -1,4 +1,4 @@
-"""The demo's synthetic images: soft dots and stripes, in any colors, turned and gently warped.
+"""The demo's synthetic images: soft dots, and stripes that lie or stand, in any colors and gently warped.
 
 All of a pattern's detail is there at the lowest resolution. A higher one adds dimensions and leaves the task
 as it is, so that no gain in accuracy hides what dimension does to robustness.
@@ -13,13 +13,15 @@ from PIL import Image
 from advdim import storage
 from advdim.progress import bar
 
-SIDE = 256
-REPEATS = (5.0, 9.0)  # of the pattern, across the image: a period is at least 7 px of 64
+SIDE = 96
+REPEATS = (2.5, 4.0)  # of the pattern, across the image: a period is at least 4 px of 16
+TILT = 0.25  # radians: well short of the angle at which lying stripes would stand
 WARP = 0.015  # deviation of the shift, as a share of the side
 # Positive where there is ink, at the phases u and v.
 PATTERNS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "dots": lambda u, v: np.cos(u) + np.cos(v) - 0.9,
-    "stripes": lambda u, v: np.sin(u),
+    "lying stripes": lambda u, v: np.sin(v),
+    "standing stripes": lambda u, v: np.sin(u),
 }
 
 
@@ -32,7 +34,7 @@ def _clouds(rng: np.random.Generator, count: int, falloff: float) -> np.ndarray:
 
 
 def render(pattern: str, rng: np.random.Generator) -> Image.Image:
-    center, angle = rng.uniform(0.3, 0.7, (2, 1, 1)), rng.uniform(0, np.pi)
+    center, angle = rng.uniform(0.3, 0.7, (2, 1, 1)), rng.uniform(-TILT, TILT)
     y, x = np.indices((SIDE, SIDE)) / SIDE - center + WARP * _clouds(rng, 2, 3.0)
     phase = 2 * np.pi * rng.uniform(*REPEATS) * (x + 1j * y) * np.exp(1j * angle)
     ink = np.tanh(PATTERNS[pattern](phase.real, phase.imag))

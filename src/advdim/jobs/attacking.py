@@ -41,8 +41,9 @@ CHALLENGED_SHARDS = 8  # whose worth of attacks the last challenge holds at once
 CHALLENGED_SHARE = 0.3  # of the shards' cost, that the challenge of their quantiles adds
 ROWS = "rows.parquet"
 TUNING_IMAGES = 48
-AUTO_PASSES, PGD_PASSES = 30, 150  # for an image, as gradients; a query costs half of one
-TARGET_FACTOR, JPEG_FACTOR = 2.5, 4  # on those passes
+AUTO_PASSES, PGD_PASSES = 60, 150  # for an image, as gradients; a query costs half of one
+# Factors on those passes, as MobileNet on food photos has them.
+TARGET_FACTOR, JPEG_FACTOR, EFFORT_FACTORS = 0.8, 6, {"quick": 0.35, "default": 1, "thorough": 4}
 
 
 def recipe_of(settings: Attacking, outside: Method | None = None, budgets: Sequence[float] = ()) -> AttackSet:
@@ -268,7 +269,9 @@ def _passes(recipe: AttackSet, regime: str) -> float:
     """A guess at one photo's, for estimates of time."""
     method = recipe.method
     passes = PGD_PASSES if isinstance(method, PGD) else getattr(method, "queries", 2 * AUTO_PASSES) / 2
-    passes *= (1 + recipe.eight_bit) * (JPEG_FACTOR if regime == "jpeg" else 1)
+    passes *= (
+        EFFORT_FACTORS[recipe.effort] * (1 + recipe.eight_bit) * (JPEG_FACTOR if regime == "jpeg" else 1)
+    )
     passes += PGD_PASSES if recipe.pgd else 0
     return passes * (recipe.untargeted + TARGET_FACTOR * len(recipe.targets))
 

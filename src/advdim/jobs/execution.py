@@ -3,16 +3,16 @@
 import errno
 import heapq
 import logging
-import time
 from collections.abc import Sequence
-from datetime import timedelta
+from contextlib import nullcontext
 from graphlib import TopologicalSorter
 from typing import Any, Protocol
 
 from advdim import devices
 from advdim.errors import InputError, first_line
 from advdim.jobs.job import Job, in_order
-from advdim.progress import bar, log_line, say
+from advdim.jobs.tally import Tally, tallied
+from advdim.progress import bar, say
 
 logger = logging.getLogger(__name__)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -72,7 +72,9 @@ def attempt(job: Job) -> Outcome:
         return lost
 
 
-def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = False) -> dict[str, str]:
+def execute(
+    jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = False, tally: Tally | None = None
+) -> dict[str, str]:
     """Run what is not done yet. Returns the reason for each job that failed.
 
     A failure stops only the jobs that need its result. A full disk stops them all, and so does bad input
@@ -88,8 +90,8 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
     order.prepare()
     pool, running, reasons = pool or InProcess(), 0, dict[str, str]()
     pool.load(waiting)
-    total, finished, start = sum(job.weight for job in waiting), list[float](), time.monotonic()
-    with bar("All jobs", total) as advance:
+    with nullcontext(tally) if tally else tallied() as tally:
+        tally.expect(waiting)
         while True:
             for place in sorted(places[key] for key in order.get_ready()):
                 waiting[place].reset()
@@ -103,20 +105,14 @@ def execute(jobs: Sequence[Job], pool: Pool | None = None, *, strict: bool = Fal
                 job.mark_done(outcome)
                 logger.info("Finished: %s, with %s", job.name, outcome)
                 order.done(job.key)
-                finished.append(job.weight)
-                left = (time.monotonic() - start) * max(0.0, total / (sum(finished) or 1) - 1)
-                log_line(
-                    f"Done {len(finished)} of {len(waiting)}: {job.name}, in {outcome['seconds']:.0f} s. "
-                    f"About {timedelta(seconds=round(left))} left."
-                )
+                tally.count(job, outcome["seconds"])
             elif getattr(outcome, "errno", None) in NO_ROOM or (strict and isinstance(outcome, InputError)):
                 raise outcome
             else:
                 reasons[job.key] = f"{type(outcome).__name__}: {first_line(outcome)}"
                 say(f"Failed: {job.name}. {reasons[job.key]}")
                 logger.debug("The traceback of %s", job.name, exc_info=outcome)
-                total -= job.weight
-            advance(job.weight)
+                tally.drop(job)
     return {job.name: reasons.get(job.key) or _why_undone(job) for job in every if not job.done}
 
 

@@ -1,9 +1,10 @@
-"""The networks that a study trains: the paper's four, and any other that timm names.
+"""The networks that a study trains: the paper's four, any other that timm names, and a small one.
 
 timm takes as long to import as PyTorch, so only the functions that call it import it.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -20,6 +21,8 @@ BACKBONES = {
     "clip": "vit_base_patch32_clip_quickgelu_224.openai",
 }
 FROZEN = ("clip",)
+SMALL = "small"  # our own, which needs no download
+SMALL_WIDTHS = (16, 32, 32)
 HIDDEN = 512
 
 
@@ -37,14 +40,30 @@ class Probe(nn.Module):
         return self.head(self.encoder(images))
 
 
+class SmallNetwork(nn.Sequential):
+    """Three strided convolutions, trained from scratch."""
+
+    def __init__(self, bands: int, classes: int) -> None:
+        layers: list[nn.Module] = []
+        for before, width in pairwise((bands, *SMALL_WIDTHS)):
+            layers += [nn.Conv2d(before, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width), nn.SiLU()]
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
+
+    def get_classifier(self) -> nn.Module:
+        """The layers that start at random, by timm's name for them."""
+        return self
+
+
 def checked_backbone(name: str) -> str:
     name = name.strip().removeprefix("timm:")
-    if name.lower() in BACKBONES:
+    if name.lower() in (*BACKBONES, SMALL):
         return name.lower()
     import timm
 
     if not timm.is_model(name):
-        raise InputError(f"Unknown backbone {name!r}. {suggestion(name, [*BACKBONES, *timm.list_models()])}")
+        raise InputError(
+            f"Unknown backbone {name!r}. {suggestion(name, [*BACKBONES, SMALL, *timm.list_models()])}"
+        )
     if "." in name and name not in (
         tagged := timm.list_models(f"{name.partition('.')[0]}.*", include_tags=True)
     ):
@@ -78,6 +97,9 @@ def build(
     backbone: str, classes: Sequence[str], resolution: int, bands: int = 3, *, frozen: bool, pretrained: bool
 ) -> Classifier:
     """A frozen encoder always comes with its pretrained weights, since checkpoints leave it out."""
+    if backbone == SMALL:
+        small, centered = SmallNetwork(bands, len(classes)), Normalize([0.5], [0.25])
+        return Classifier(small, [centered], classes=classes, resolution=resolution, channels=bands)
     name = BACKBONES.get(backbone, backbone)
     stem = {} if bands == 3 else {"in_chans": bands}  # timm spreads the pretrained filters over the bands
     if frozen:

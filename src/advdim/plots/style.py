@@ -14,6 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
+from advdim.plots import borrowed
+
 RC: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -54,6 +56,8 @@ def panels(
     """`height` is a row's, and `extra` is room for a legend, both in inches."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
+    if lent := borrowed.lent():
+        return borrowed.panels_in(lent, count, rows, columns)
     figure = ShownFigure((7.2 if columns > 1 else 6.0, height * rows + extra), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for spare in axes[count:]:

@@ -55,3 +55,8 @@ class Report:
     terminal: Table | None = None
     details: list[str] = field(default_factory=list)  # sentences that complete the answer, in smaller type
     notes: list[Note] = field(default_factory=list)
+
+    def all_of[T: (Table, Plot)](self, kind: type[T]) -> dict[str, T]:
+        """Its tables or its plots, by name."""
+        blocks = (block for section in self.sections for block in section.blocks)
+        return {block.name: block for block in blocks if isinstance(block, kind)}

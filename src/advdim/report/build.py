@@ -3,20 +3,34 @@
 import base64
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from advdim import storage
 from advdim.errors import InputError, first_line, suggestion
 from advdim.plots import style
+from advdim.plots.borrowed import lending
 from advdim.plots.notebook import as_html
 from advdim.progress import bar, say
-from advdim.report import account, comparison, formats, hardening, localization, methods, robustness, subspace
+from advdim.report import (
+    account,
+    comparison,
+    data_sets,
+    formats,
+    hardening,
+    localization,
+    methods,
+    robustness,
+    subspace,
+)
 from advdim.report.blocks import Plot, Report, Table
+from advdim.report.latex import to_latex
 from advdim.runs import run as stored
 from advdim.runs.run import Run, plain, replace_outputs, write_summary
 from advdim.runs.verdict import sentence
@@ -28,6 +42,7 @@ REPORTS = {
     "subspace": subspace.report,
     "localize": localization.report,
     "comparison": comparison.report,
+    "data_sets": data_sets.report,
 }
 SHOWN_ROWS = 400  # of a table, on the page and in LaTeX; its CSV has them all
 REPORT_JOB = "Report"  # its name among the failures
@@ -47,23 +62,48 @@ def report_of(run: Run) -> Report:
     return report
 
 
+class Tables(dict[str, pd.DataFrame]):
+    """A run's rows by name. Any other name is looked for among the tables of its report."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.tables)
+        self.run = Run(run.folder, run.summary, dict(run.tables))
+
+    def __missing__(self, name: str) -> pd.DataFrame:
+        shown = report_of(self.run).all_of(Table)
+        if name not in shown:
+            raise KeyError(f"No table {name!r}. {suggestion(name, [*self, *shown])}")
+        return shown[name].data
+
+
 class Reported(Run):
     """A run as its user gets it, which can show itself."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Reported":
+        return cls(run.folder, run.summary, Tables(run))
 
     def to_frame(self) -> pd.DataFrame:
         """The main results, a row for each network. `samples` has a row for each image."""
         return pd.DataFrame(report_of(self).results.get("results", []))
 
-    def plot(self, name: str | None = None) -> Figure:
-        """The report's first figure, or the one that is saved as figures/`name`.png."""
-        blocks = (block for section in report_of(self).sections for block in section.blocks)
-        plots = {block.name: block for block in blocks if isinstance(block, Plot)}
+    def plot(self, name: str | None = None, ax: Axes | Sequence[Axes] | None = None) -> Figure:
+        """The report's first figure, or the one that is saved as figures/`name`.png.
+
+        It is drawn on `ax`, if given: one for each of its panels, or one whose place they share.
+        """
+        plots = report_of(self).all_of(Plot)
         if not plots:
             raise InputError(f"{self.folder} has no results to draw.")
         if name is not None and name not in plots:
             raise InputError(f"Unknown figure {name!r}. {suggestion(name, plots)}")
+        draw = plots[name or next(iter(plots))].draw
         with style.applied():
-            return plots[name or next(iter(plots))].draw()
+            if ax is None:
+                return draw()
+            with lending(ax) as figure:
+                draw()
+                return figure
 
     def _repr_html_(self) -> str:
         heading, *rows = self.summary.get("short_table") or [[]]
@@ -74,7 +114,7 @@ class Reported(Run):
 
 def open_run(folder: str | Path) -> Reported:
     """Read a run folder of any release."""
-    return Reported(**vars(stored.open_run(folder)))
+    return Reported.of(stored.open_run(folder))
 
 
 def write_report(run: Run) -> Run:
@@ -100,14 +140,13 @@ def rewrite_report(run: Run) -> Run:
 
 
 def _write(run: Run, report: Report) -> Run:
-    blocks = [block for section in report.sections for block in section.blocks]
     tables = {}
-    for table in (block for block in blocks if isinstance(block, Table)):
+    for table in report.all_of(Table).values():
         tables[run.folder / "tables" / f"{table.name}.csv"] = formats.to_csv(table)
-        tables[run.folder / "tables" / f"{table.name}.tex"] = formats.to_latex(table, SHOWN_ROWS)
+        tables[run.folder / "tables" / f"{table.name}.tex"] = to_latex(table, SHOWN_ROWS)
     for path, content in tables.items():
         storage.write_text(path, content)
-    drawn, undrawn = _draw_all([block for block in blocks if isinstance(block, Plot)], run.folder / "figures")
+    drawn, undrawn = _draw_all(list(report.all_of(Plot).values()), run.folder / "figures")
     replace_outputs(run.folder, "report", [*tables, *(path for paths in drawn.values() for path in paths)])
 
     _render(run, report, undrawn)
@@ -117,7 +156,7 @@ def _write(run: Run, report: Report) -> Run:
         results["plain_words"] = {n.question: "\n  ".join([n.words, *n.commands]) for n in report.notes}
     if report.terminal:
         results["short_table"] = [list(report.terminal.columns), *report.terminal.cells()]
-    run = Reported(run.folder, run.summary | plain(results), run.tables)
+    run = Reported.of(replace(run, summary=run.summary | plain(results)))
     write_summary(run.folder, run.summary)
     return run
 
@@ -131,7 +170,7 @@ def write_page(run: Run) -> None:
 
 
 def _render(run: Run, report: Report, undrawn: dict[str, str]) -> None:
-    names = [block.name for section in report.sections for block in section.blocks if isinstance(block, Plot)]
+    names = report.all_of(Plot)
     files = {name: run.folder / "figures" / f"{name}.png" for name in names if name not in undrawn}
     pictures = {
         name: base64.b64encode(file.read_bytes()).decode() for name, file in files.items() if file.exists()

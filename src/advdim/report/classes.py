@@ -15,10 +15,11 @@ from advdim.plots import style
 from advdim.report import formats
 from advdim.report.blocks import Cell, Plot, Section, Table
 from advdim.report.formats import SIZE_NAMES, network_columns, text, with_mark
+from advdim.report.pictures import fragile_figure
+from advdim.runs.run import Run
 
 LEAST_PHOTOS = 5  # a class with fewer is listed but never called weak: its median is mostly luck
 DRAWN, NAMED, OPEN_ROWS = 15, 3, 24  # classes in a panel and in a sentence, and rows of an unfolded table
-FRAGILE = 10  # photos listed for each network
 Names = Mapping[str, Sequence[str]]  # of each model's classes
 
 
@@ -82,10 +83,9 @@ def _sentence(classes: pd.DataFrame, whose: str) -> str:
     return f"{whose} weakest {verb} {formats.listing(weakest)}. The sturdiest is {sturdiest}."
 
 
-def sections(
-    rows: pd.DataFrame, leaders: pd.DataFrame, names: Names, norm: str, budgets: dict[str, float]
-) -> list[Section]:
+def sections(run: Run, leaders: pd.DataFrame, names: Names, budgets: dict[str, float]) -> list[Section]:
     """`leaders` are the networks that the top of the page speaks of."""
+    rows, norm = curves.untargeted(run.samples), run.summary["settings"]["norm"]
     table = _named(class_table(rows, norm, budgets), names, "class", "becomes")
     known = table.merge(leaders[curves.NETWORK]).query("photos >= @LEAST_PHOTOS")
     known = known[known.groupby(curves.NETWORK)["class"].transform("size") > 1]
@@ -118,11 +118,12 @@ def sections(
     columns |= {"Becomes": _becomes} if "becomes" in table else {}
     caption = f"Each {'class' if labelled else 'predicted class'}, the weakest first."
     blocks.append(Table("by_class", caption, table, columns, folded=len(table) > OPEN_ROWS))
-    return [Section("Classes", blocks), *_fragile(rows.merge(leaders[curves.NETWORK]), names, norm)]
+    fragile = _fragile(rows.merge(leaders[curves.NETWORK]), names, norm, run.tables.get("thumbnails"))
+    return [Section("Classes", blocks), *fragile]
 
 
-def _fragile(rows: pd.DataFrame, names: Names, norm: str) -> list[Section]:
-    table = _named(most_fragile(first_seed(rows), norm, FRAGILE), names, "class", "fooled_as")
+def _fragile(rows: pd.DataFrame, names: Names, norm: str, thumbnails: pd.DataFrame | None) -> list[Section]:
+    table = _named(most_fragile(first_seed(rows), norm), names, "class", "fooled_as")
     if not len(table):
         return []
     columns = network_columns(table) | {
@@ -136,4 +137,8 @@ def _fragile(rows: pd.DataFrame, names: Names, norm: str) -> list[Section]:
     caption += ", with its first seed" * (seed_count(rows) > 1)
     if rows["label"].notna().all():
         caption += ", among those classified correctly. Look at them for ambiguous subjects and wrong labels"
-    return [Section("Most fragile photos", [Table("fragile", f"{caption}.", table, columns)])]
+    blocks: list[str | Table | Plot] = [Table("fragile", f"{caption}.", table, columns)]
+    if thumbnails is not None and len(shown := table.merge(thumbnails)):
+        words = "The most fragile first, unchanged, each with its class and what that becomes."
+        blocks.insert(0, Plot("fragile", with_mark(words, shown), partial(fragile_figure, shown)))
+    return [Section("Most fragile photos", blocks)]

@@ -1,7 +1,6 @@
 """Numbers as people read them, and tables as CSV and LaTeX."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -21,20 +20,6 @@ SIZE_NAMES = {  # of analysis.budgets.sizes
     "l0": "Values changed",
 }
 UNITS = {"resolution": "{} px", "k": "k = {}"}  # of the columns whose bare value would say nothing
-LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "\n": " ",
-    BEST: r"$\star$",
-    "λ": r"$\lambda$",
-    "∞": r"$\infty$",
-} | {sign: "\\" + sign for sign in "&%$#_{}"}
 
 
 def number(value: float, spec: str = ".3g") -> str:
@@ -145,32 +130,3 @@ def to_csv(table: Table) -> str:
     for name in data.select_dtypes(exclude=["number", "bool"]):
         data[name] = data[name].map(lambda value: as_csv_text(value) if isinstance(value, str) else value)
     return data.to_csv(index=False, lineterminator="\n")
-
-
-def escape_latex(words: str) -> str:
-    """A control character is spelled out, since TeX rejects it."""
-    words = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], words)
-    return re.sub("|".join(map(re.escape, LATEX)), lambda match: LATEX[match[0]], words)
-
-
-def to_latex(table: Table, most: int) -> str:
-    """A booktabs table."""
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(escape_latex, cells)) + r" \\"
-
-    return "\n".join(
-        [
-            r"\begin{table*}",
-            r"\centering\small",
-            rf"\caption{{{escape_latex(table.caption)}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.columns) - 1)}}}",
-            r"\toprule",
-            line(list(table.columns)),
-            r"\midrule",
-            *map(line, table.cells(most)),
-            r"\bottomrule",
-            r"\end{tabular}",
-            "\\end{table*}\n",
-        ]
-    )

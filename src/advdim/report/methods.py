@@ -22,8 +22,8 @@ VOLUMES = {"conformal": "a conformal set", "pca-box": "a box along its principal
 
 
 def sections(run: Run) -> list[Section]:
-    """None for a comparison, which runs nothing."""
-    if run.summary["kind"] == "comparison":
+    """None for a report on other runs, which runs nothing itself."""
+    if "runs" in run.summary:
         return []
     found = [Section("For a paper", [paragraph(run)])]
     if "record" in run.summary:

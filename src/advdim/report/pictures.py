@@ -1,10 +1,12 @@
 """Figures made of images: the gallery of examples and the ladder."""
 
+import io
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from PIL import Image
 
 from advdim.analysis.curves import NETWORK, untargeted
 from advdim.analysis.seeds import first_seed
@@ -12,6 +14,7 @@ from advdim.plots import style
 from advdim.plots.photos import show
 
 ROWS = 6
+FRAGILE_ACROSS, MOST_FRAGILE = 5, 20
 
 
 def _image(content: bytes, dtype: type, size: Sequence[int]) -> np.ndarray:
@@ -51,6 +54,21 @@ def gallery_figure(
             original + row["brightened"] * row["peak"] * change,
             f"Adversarial\n{style.literal(names[row['fooled_as']].split(',')[0], 30)}",
         )
+    return figure
+
+
+def fragile_figure(table: pd.DataFrame) -> Figure:
+    """`table` has a row for each photo of each model, with its `png`."""
+    models = style.distinct(table["model"], 20)
+    shown = table.groupby("model", sort=False).head(max(1, MOST_FRAGILE // len(models))).to_dict("records")
+    figure, axes = style.panels(len(shown), columns=FRAGILE_ACROSS, height=1.9)
+    for panel, row in zip(axes, shown, strict=True):
+        lines = [models[row["model"]]] * (len(models) > 1)
+        lines += [style.literal(row["file"], 20), style.literal(row["class"].split(",")[0], 20)]
+        if pd.notna(becomes := row.get("fooled_as")):
+            lines.append("→ " + style.literal(becomes.split(",")[0], 18))
+        pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(row["png"])))) / 255
+        show(panel, pixels.transpose(2, 0, 1), "\n".join(lines))
     return figure
 
 

@@ -1,6 +1,7 @@
-"""The top of the page, in plain words: how large the change is, what that means, and what to do next."""
+"""The top of the page, in plain words: how large the change is, and what that means."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from advdim.report.blocks import Note
 from advdim.report.formats import listing, network_name, rounded
 from advdim.runs.run import SURVIVAL_QUALITY, Run
 from advdim.settings.common import METHODS
-from advdim.settings.typed import NORM_NAMES, show_budget
+from advdim.settings.typed import NORM_NAMES
 
 CHANGES = {
     "l2": "a change of {} levels of 255 in each pixel (root mean square)",
@@ -35,6 +36,15 @@ def _each(leaders: pd.DataFrame, words: Callable[[Row], str]) -> str:
     """The `words` of each network, with its name where the run has several models."""
     rows = leaders.to_dict("records")
     return listing([words(row) + f" for {network_name(row)}" * row["named"] for row in rows])
+
+
+def _counted(words: str) -> str:
+    """With the singular, where a size has been rounded to 1."""
+    return re.sub(r"(?<![\d.,])(1(?: \(loose\))? (?:level|value))s", r"\1", words)
+
+
+def _in_units(size: float, norm: str) -> str:
+    return _counted(f"{rounded(size)} {UNITS[norm]}")
 
 
 def _share(row: Row, name: str) -> Share:
@@ -65,7 +75,7 @@ def _one(row: Row, norm: str, name: str) -> str:
         )
     photos = "the photos" if math.isnan(row["accuracy"]) else "the photos that it gets right"
     size = marked(rounded(row["size90"]), row["loose"])
-    return f"{where}, {CHANGES[norm].format(size)} fools {name} on 90% of {photos}."
+    return f"{where}, {_counted(CHANGES[norm].format(size))} fools {name} on 90% of {photos}."
 
 
 def _median(row: Row) -> str:
@@ -78,7 +88,7 @@ def _several(leaders: pd.DataFrame, norm: str) -> str:
     if ranked := [row for row in rows if 0 < row["median_size"] < math.inf and not row["at_chance"]]:
         first, *others = ranked
         where = f"{first['resolution']} px" if leaders["resolution"].nunique() == 1 else "their own sizes"
-        change = CHANGES[norm].format(_median(first))
+        change = _counted(CHANGES[norm].format(_median(first)))
         outcome = "with another answer" if math.isnan(first["accuracy"]) else "wrong"
         sentences.append(
             f"At {where}, {change} leaves {network_name(first)} {outcome} on half of all photos."
@@ -113,7 +123,7 @@ def at_lowest(picked: pd.DataFrame, leaders: pd.DataFrame, norm: str, *, chosen:
         return ""
     bottom = sound[0]
     which = "the most robust one" if chosen else "it"
-    size = marked(f"{rounded(bottom['size90'])} {UNITS[norm]}", bottom["loose"])
+    size = marked(_in_units(bottom["size90"], norm), bottom["loose"])
     return f"At {bottom['resolution']} px {which} takes {size}."
 
 
@@ -127,7 +137,7 @@ def _size_at(rate: float, column: str, rows: pd.DataFrame, norm: str) -> Callabl
     def words(network: Row) -> str:
         own = _attacked(rows, network)
         size = quantile_over_seeds(own.assign(size=sizes(own, norm, column)), "size", rate).value
-        shown = f"{rounded(size)} {UNITS[norm]}" if math.isfinite(size) else "more than was found"
+        shown = _in_units(size, norm) if math.isfinite(size) else "more than was found"
         return marked(shown, is_loose(own))
 
     return words
@@ -210,38 +220,14 @@ def _meaning(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
     return Note("What does it mean?", words)
 
 
-def _next(known: pd.DataFrame, summary: dict[str, Any]) -> Note:
-    settings, top = summary["settings"], known.to_dict("records")[0]
-    norm = "linf" if settings["norm"] == "linf" else "l2"
-    if settings["norm"] == norm and max(settings.get("eps") or [0]):
-        eps = show_budget(max(settings["eps"]))
-    else:  # near the change that now fools 90%: far larger budgets cost much accuracy
-        eps = f"{rounded(top['size90'], 1)}/255" if norm == "linf" else rounded(top["radius90"], 1)
-    budget = f"--eps {eps} --norm {norm}"
-    harden = f"advdim harden MODEL IMAGES {budget}"
-    if summary["kind"] == "study":
-        words = "Take a network from networks/, and measure it at a budget or train it against such changes:"
-        return Note("What next?", words, (f"advdim measure MODEL IMAGES {budget}", harden))
-    words = (
-        "If an attacker can reach the model's input, train it against such changes. To keep a later release "
-        "from getting weaker, hold it to a run of this one:"
-    )
-    return Note("What next?", words, (harden, f"advdim measure NEW_MODEL IMAGES {_alike(settings)}"))
-
-
-def _alike(settings: dict[str, Any]) -> str:
-    """The options that hold a later release to this run, in the same threat model."""
-    options = ["--baseline RUN"]
-    if budgets := settings.get("eps"):
-        options.append(f"--eps {','.join(map(show_budget, budgets))}")
-    if budgets or settings["norm"] != "l2":
-        options.append(f"--norm {settings['norm']}")
-    return " ".join(options)
+def telling(leaders: pd.DataFrame) -> pd.DataFrame:
+    """Those whose figures say something about robustness."""
+    return leaders[np.isfinite(leaders["size90"]) & ~leaders["at_chance"]]
 
 
 def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
     summary, norm, rows = run.summary, run.summary["settings"]["norm"], curves.untargeted(run.samples)
-    known = leaders[np.isfinite(leaders["size90"]) & ~leaders["at_chance"]].assign(named=len(leaders) > 1)
+    known = telling(leaders).assign(named=len(leaders) > 1)
     if not len(known):
         words = (
             "This run shows nothing about robustness. Read Checks and Data below: the usual causes are a "
@@ -252,5 +238,4 @@ def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
         _how_large(known, rows, norm, summary["data"]["levels"]),
         _survival(known, rows, norm, summary),
         _meaning(known, summary),
-        _next(known, summary),
     ]

@@ -21,6 +21,8 @@ from advdim.report import (
     gate,
     localization,
     models,
+    next_step,
+    paper,
     plain,
     rates,
     scaling,
@@ -50,7 +52,7 @@ def report(run: Run) -> Report:
 
     rows, exponents = curves.untargeted(run.samples), scaling_table(run.samples)
     names = {model: parts.get(model, run).summary["data"]["classes"] for model in rows["model"].unique()}
-    table, picks = size_table(rows, norm), _picks(run)
+    table, picks = size_table(rows, norm), picks_of(run)
     budgets = challenged(run, accuracy.named_budgets(settings))
     table["most_robust"] = not several and _among(table, picks)
     shown = accuracy.with_budgets(table, rows, budgets)
@@ -86,7 +88,7 @@ def report(run: Run) -> Report:
     statements = [untargeted.statement(top, norm) for top in leaders.to_dict("records")]
     by_mse = [rates.section(rows, statements, norm), *scaling.sections(table, exponents)]
     by_mse += untargeted.sections(run, best, table)
-    by_photo = classes.sections(rows, leaders, names, norm, budgets) + models.for_each(parts, _examples)
+    by_photo = classes.sections(run, leaders, names, budgets) + models.for_each(parts, _examples)
     if study:
         further, found = _of_study(run, best, picks.merge(table))
         sections, results = sections + by_mse + further + by_photo, results | found
@@ -94,8 +96,12 @@ def report(run: Run) -> Report:
         sections += by_photo + by_mse
     aimed, overheads = _targeted(parts, picks)
     results |= {"overhead": pd.concat(overheads)} if overheads else {}
+    if overheads and not several:
+        details.insert(0, targeted.sentence(overheads[0], leaders))
+    if study:
+        aimed.append(_as_in_the_paper(run, best, overheads, with_rates=chosen))
     results = {k: v.to_dict("records") if isinstance(v, pd.DataFrame) else v for k, v in results.items()}
-    sections += [*aimed, checks(run), *closing]
+    sections += [*(section for section in aimed if section.blocks), checks(run), *closing]
     return Report(
         title,
         answer,
@@ -103,7 +109,7 @@ def report(run: Run) -> Report:
         results,
         terminal,
         list(filter(None, details)),
-        plain.notes(run, leaders),
+        [*plain.notes(run, leaders), *next_step.notes(run, leaders)],
     )
 
 
@@ -111,7 +117,7 @@ def _joined(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _picks(run: Run) -> pd.DataFrame:
+def picks_of(run: Run) -> pd.DataFrame:
     """A study's most robust network at each resolution, and all of a `measure`."""
     rows = curves.untargeted(run.samples)
     if run.summary["kind"] != "study":
@@ -151,6 +157,17 @@ def _of_study(run: Run, best: pd.DataFrame, picked: pd.DataFrame) -> tuple[list[
     if "separation" in run.tables:
         sections.append(localization.study_section(run, best, picked))
     return sections, results
+
+
+def _as_in_the_paper(
+    run: Run, best: pd.DataFrame, overheads: list[pd.DataFrame], *, with_rates: bool
+) -> Section:
+    """With one network at each resolution, the page's first curves are the paper's already."""
+    blocks: list[str | Table | Plot] = [*paper.rate_plots({"": best})] if with_rates else []
+    for overhead in overheads:
+        if len(own := overhead.merge(best[curves.NETWORK].drop_duplicates())):
+            blocks.append(paper.overhead_grid({"": own}))
+    return Section("The most robust networks", blocks)
 
 
 def _targeted(parts: dict[str, Run], picks: pd.DataFrame) -> tuple[list[Section], list[pd.DataFrame]]:

@@ -215,7 +215,8 @@ def sentence(overhead: pd.DataFrame, leader: pd.DataFrame) -> str:
     if len(own) != 1 or not math.isfinite(own["ratio"].iloc[0]):
         return ""
     ratio = formats.figure(interval("ratio", ".1f"))(own.to_dict("records")[0])
-    return f"At {own['resolution'].iloc[0]} px, forcing a chosen class takes {ratio} times the MSE of forcing any error."
+    where = f"At {own['resolution'].iloc[0]} px"
+    return f"{where}, forcing a chosen class takes {ratio} times the MSE of forcing any error."
 
 
 def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tuple[Section, pd.DataFrame]:

@@ -28,6 +28,8 @@ from advdim.report.formats import (
 from advdim.runs.run import Run
 from advdim.settings.typed import NORM_NAMES
 
+STAR_MEANS = f" {formats.BEST} marks the most robust network at each resolution, chosen on validation images."
+
 
 def statement(top: dict[str, Any], norm: str) -> str:
     """One network's MSE90, in the field's units."""
@@ -64,10 +66,7 @@ def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
     columns |= figures(found)
     columns |= {} if short else {"Mean steps": fixed("steps", ".0f")}
     caption = "MSE90 is the least MSE that fools 90% of the correctly classified images."
-    caption += (
-        f" {formats.BEST} marks the most robust network at each resolution, chosen on validation images."
-        * bool(star)
-    )
+    caption += STAR_MEANS * star
     if (seeds := table["seeds"].max()) > 1:
         caption += f" It is the geometric mean of {seeds} seeds, and its interval includes training noise."
     if table["at_chance"].any():
@@ -75,7 +74,7 @@ def main_table(table: pd.DataFrame, norm: str, *, short: bool = False) -> Table:
     return Table("robustness", caption, table, columns)
 
 
-def grid_table(table: pd.DataFrame) -> Table:
+def grid_table(table: pd.DataFrame, name: str = "grid", where: str = "") -> Table:
     """A row for each network and a pair of columns for each resolution, as the paper lays it out."""
     wide = table.pivot_table(
         ["accuracy", "at_chance", "mse90", "most_robust", "loose"],
@@ -85,23 +84,22 @@ def grid_table(table: pd.DataFrame) -> Table:
         aggfunc="first",
         dropna=False,
     )
-    wide.columns = [f"{name}_{resolution}" for name, resolution in wide.columns]
+    wide.columns = [f"{column}_{resolution}" for column, resolution in wide.columns]
     columns: dict[str, Cell] = {"Model": text("model"), "Regime": text("regime")}
+
+    star = _starred(table)
 
     def starred(r: int) -> Cell:
         return lambda row: (
-            f"{formats.BEST} " * (row[f"most_robust_{r}"] is True)
+            f"{formats.BEST} " * (star and row[f"most_robust_{r}"] is True)
             + ("n/a" if pd.isna(row[f"mse90_{r}"]) else show(row[f"mse90_{r}"]))
         )
 
     for r in sorted(table["resolution"].unique()):
         columns |= {f"SAcc {r}": formats.accuracy(f"_{r}"), f"MSE90 {r}": figure(starred(r), f"loose_{r}")}
-    caption = (
-        f"Accuracy and MSE90 by resolution. {formats.BEST} marks the most robust network, chosen on "
-        "validation images."
-    )
+    caption = f"Accuracy and MSE90 by resolution{where}." + STAR_MEANS * star
     wide["loose"] = wide.filter(like="loose_").eq(True).any(axis=1)
-    return Table("grid", caption, wide.reset_index(), columns)
+    return Table(name, caption, wide.reset_index(), columns)
 
 
 def _where_challenged(run: Run, risks: pd.DataFrame) -> pd.DataFrame:
@@ -128,7 +126,7 @@ def sections(run: Run, best: pd.DataFrame, table: pd.DataFrame) -> list[Section]
     }
     risk_columns |= figures({heading: percent(name) for name, heading in shares.items() if name in risks})
     tables: list[str | Table | Plot] = [
-        *([grid_table(table)] if _starred(table) else []),
+        *([grid_table(table)] if run.summary["kind"] == "study" or _starred(table) else []),
         main_table(table, norm),
         Table(
             "risks",

@@ -10,7 +10,7 @@ DIGESTS = {"weights": "The weights of {} have changed.", "files": "The file {} h
 
 def held_against(earlier: Run, run: Run) -> dict[str, Any]:
     """The summary's account of a rerun."""
-    names = earlier.tables.keys() | run.tables.keys()
+    names = (earlier.tables.keys() | run.tables.keys()) - {"thumbnails"}  # which only illustrate the rows
     differing = sorted(name for name in names if not _same_rows(earlier, run, name))
     return {
         "of": str(earlier.folder),

@@ -24,6 +24,7 @@ from advdim.runs.run import MARKER, REPORT, SETTINGS, SUMMARY, WORK, Run, check_
 
 IGNORED = (".ds_store", "thumbs.db", "desktop.ini")
 INCOMPLETE = "incomplete"  # holds a run with failed jobs, where the folder has an earlier run to protect
+DRAFT = "draft"
 LONGEST_NAME = 60
 # These vouch for the other files. They go first and return last, so no kill pairs them with another run's.
 HEADS = (REPORT, "dataset.json", SUMMARY)
@@ -41,6 +42,11 @@ def default_folder(kind: str, *sources: str) -> Path:
 
 def folder_for(kind: str, out: str | Path | None, *sources: str) -> Path:
     return Path(out).expanduser() if out else default_folder(kind, *sources)
+
+
+def destination(folder: Path) -> Path:
+    """Where the run in `folder` lies once it is published."""
+    return folder.parent.parent if folder.parts[-2:] == (MARKER, DRAFT) else folder
 
 
 def check_free(folder: Path, kind: str) -> None:
@@ -99,7 +105,7 @@ class Claim:
     @property
     def draft(self) -> Path:
         """Where the run is written, laid out as it will be in the folder."""
-        return self.folder / MARKER / "draft"
+        return self.folder / MARKER / DRAFT
 
     @property
     def scratch(self) -> Path:

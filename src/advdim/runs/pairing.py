@@ -37,6 +37,13 @@ def identified(first: Run, second: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
     return a, b
 
 
+def of_one_data_set(first: Run, second: Run) -> bool:
+    """Whether they share a photo, or else their classes and a file's name, as photos saved again would."""
+    a, b = identified(first, second)
+    same_classes = first.summary["data"]["classes"] == second.summary["data"]["classes"]
+    return bool(a["photo"].isin(b["photo"]).any() or (same_classes and a["file"].isin(b["file"]).any()))
+
+
 def differences(first: Run, second: Run) -> dict[str, str]:
     """In words, under the keys "attack", "photos" and "preprocessing", where the runs differ in them."""
 

@@ -7,17 +7,21 @@ from advdim import storage
 from advdim.errors import InputError
 from advdim.report.build import rewrite_report
 from advdim.report.comparison import compare_runs
+from advdim.report.data_sets import are_of_different_data, side_by_side
 from advdim.runs.folder import claimed
 from advdim.runs.run import SETTINGS, Run, open_run, replace_outputs, write_run
 from advdim.workflows.place import run_folder
 
 
 def build_report(*folders: str | Path, out: str | Path | None = None) -> Run:
-    """Rebuild one run's report from its rows, or compare several runs with the first, image by image."""
+    """Rebuild one run's report from its rows, or compare several runs with the first, image by image.
+
+    Studies of different data sets are set side by side instead, in the paper's tables and figures.
+    """
     runs = [open_run(folder) for folder in folders]
     if len(runs) > 1:
-        folder = run_folder("comparison", (out and str(out)) or None, *map(str, folders))
-        summary, tables = compare_runs(runs)
+        summary, tables = side_by_side(runs) if are_of_different_data(runs) else compare_runs(runs)
+        folder = run_folder(summary["kind"], (out and str(out)) or None, *map(str, folders))
     elif out and Path(out).resolve() != runs[0].folder.resolve():
         summary, tables = runs[0].summary, runs[0].tables
         folder = run_folder(summary["kind"], str(out))

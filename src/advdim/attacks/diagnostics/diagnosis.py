@@ -91,7 +91,7 @@ def diagnose(
     """`engine_for` sizes the batches from the bytes of one image's activations."""
     noise = torch.rand_like(photo)
     probe = torch.cat([photo.lerp(noise / 2 + 0.25, NUDGE), noise])
-    trace, activations = _traced(model, probe[:1])
+    trace, activations = traced(model, probe[:1])
     wrap, squashed = (outputs.wrapper_for_labels if multi_label else outputs.wrapper_for)(model, trace, noise)
     reference, engine = wrap(model), engine_for(activations)
     logits = one_by_one(reference, probe)
@@ -153,7 +153,7 @@ def _straight(gradients: Gradients, own: Tensor) -> bool:
     return bool((size(own.diff(dim=0)) < slack) & (miss < slack))
 
 
-def _traced(model: Model, image: Tensor) -> tuple[Trace, int]:
+def traced(model: Model, image: Tensor) -> tuple[Trace, int]:
     """A trace, and the bytes that the backward pass keeps for one image."""
     kept: dict[int, int] = {}
 

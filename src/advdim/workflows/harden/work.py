@@ -13,6 +13,7 @@ from advdim.jobs import attacking, results
 from advdim.jobs.certifying import certify_jobs
 from advdim.jobs.execution import execute
 from advdim.jobs.job import Job
+from advdim.jobs.tally import tallied
 from advdim.jobs.workbench import Subject, Workbench
 from advdim.models.origin import NETWORKS
 from advdim.runs.folder import Claim
@@ -26,7 +27,7 @@ from advdim.workflows.target.target import Target
 
 TESTED = 500  # photos, unless a limit is given: an interval of at most 4.5 points either way
 
-type Judged = tuple[dict[str, Any], dict[str, pd.DataFrame]]  # a part of the summary, and tables
+type Judging = dict[str, list[tuple[Subject, list[Job]]]]  # each model's jobs, by the table that they fill
 
 
 def harden_into(claim: Claim, settings: HardenSettings, target: Target, images: Any) -> Run:
@@ -34,29 +35,29 @@ def harden_into(claim: Claim, settings: HardenSettings, target: Target, images: 
     original = replace(target.subject(target.resolutions[0]), regime="original")
     trainer = Trainer(settings, target, split, recipe_of(target, images))
     stages = trainer.jobs(claim.work, original.key)
-    if failures := execute(stages, strict=True):
-        raise RuntimeError(f"Training failed: {next(iter(failures.values()))}")
-
     budgets = [getattr(plan.threat, "eps", settings.budget) for plan in trainer.plans]
-    kept, summary = _choice(settings.max_drop, stages)
+    judging = partial(_judging, claim.work, trainer, original, stages, budgets)
+    with tallied(_jobs(judging(len(stages) - 1))) as tally:
+        if failures := execute(stages, strict=True, tally=tally):
+            raise RuntimeError(f"Training failed: {next(iter(failures.values()))}")
+        kept, summary = _choice(settings.max_drop, stages)
+        groups = judging(kept)
+        summary["failures"] = execute(_jobs(groups), tally=tally)
+
     summary |= _published(claim.draft, stages, budgets, kept, qualified="gate" not in summary)
-    regimes = [f"{HARDENED} at {show_budget(eps)}" for eps in budgets]
-    regimes[kept] = HARDENED
-    hardened = [
-        replace(original, regime=regime, key=job.key, load=partial(trainer.model_of, job), needs=(job,))
-        for regime, job in zip(regimes, stages, strict=True)
-    ]
-    for stage, regime in zip(summary["stages"], regimes, strict=True):
+    for stage, regime in zip(summary["stages"], _regimes(budgets, kept), strict=True):
         stage["regime"] = regime
-    pair = original, hardened.pop(kept)
     if settings.smoothing:
-        judged, tables = _certified(claim.work, trainer, pair)
+        summary["smoothing"] = asdict(settings.smoothing)
     else:
-        judged, tables = _attacked(claim.work, trainer, pair, hardened, budgets)
+        summary["networks"] = [attacking.diagnostics(*one) for own in groups.values() for one in own]
+    tables = {
+        name: results.stacked([results.gather(jobs) for _, jobs in own]) for name, own in groups.items()
+    }
 
     chosen = {key: stages[-1].notes[key] for key in ("epochs", "learning_rate")}
     chosen |= {"draws": settings.smoothing.draws} if settings.smoothing else {"stages": len(stages)}
-    summary |= judged | {
+    summary |= {
         "settings": settings.model_dump() | chosen | {"limit": settings.limit or TESTED},
         "device": devices.describe(target.device),
         "data": replace(target, photos=split.photos, split=None).describe(split.skipped),
@@ -96,31 +97,36 @@ def _published(
     return {"stages": entries, "hardened": entries[kept]["file"] if qualified else None}
 
 
-def _attacked(
-    work: Path, trainer: Trainer, pair: tuple[Subject, Subject], others: list[Subject], budgets: list[float]
-) -> Judged:
-    """The `pair` get their least distances. The `others` are asked about the budgets alone."""
-    settings = trainer.settings
-    tested = trainer.split.part("test", settings.limit or TESTED, settings.seed)
-    recipe = attacking.recipe_of(settings, budgets=budgets)
-    jobs_of = partial(attacking.attack_jobs, Workbench(), work)
-    whole = [jobs_of(subject, tested, recipe) for subject in pair]
-    brief = [jobs_of(subject, tested, recipe.at_budgets()) for subject in others]
-    failures = execute([job for jobs in whole + brief for job in jobs])
-    networks = list(map(attacking.diagnostics, [*pair, *others], whole + brief))
-    tables = {
-        name: results.stacked(list(map(results.gather, groups)))
-        for name, groups in (("samples", whole), ("trade", brief))
-    }
-    return {"networks": networks, "failures": failures}, tables
+def _regimes(budgets: list[float], kept: int) -> list[str]:
+    return [
+        HARDENED if place == kept else f"{HARDENED} at {show_budget(eps)}"
+        for place, eps in enumerate(budgets)
+    ]
 
 
-def _certified(work: Path, trainer: Trainer, pair: tuple[Subject, Subject]) -> Judged:
+def _judging(
+    work: Path, trainer: Trainer, original: Subject, stages: list[Job], budgets: list[float], kept: int
+) -> Judging:
+    """The original and the `kept` stage get their least distances. The others are asked about the budgets."""
     settings, bench = trainer.settings, Workbench()
-    smoothing, seed = settings.smoothing, settings.seed
-    assert smoothing
-    tested = trainer.split.part("test", settings.limit or TESTED, seed)
-    groups = [certify_jobs(bench, work, subject, tested, smoothing, seed, attack=False) for subject in pair]
-    failures = execute([job for jobs in groups for job in jobs])
-    rows = results.stacked(list(map(results.gather, groups)))
-    return {"smoothing": asdict(smoothing), "failures": failures}, {"certificates": rows}
+    tested = trainer.split.part("test", settings.limit or TESTED, settings.seed)
+    others = [
+        replace(original, regime=regime, key=job.key, load=partial(trainer.model_of, job), needs=(job,))
+        for regime, job in zip(_regimes(budgets, kept), stages, strict=True)
+    ]
+    pair = original, others.pop(kept)
+    if smoothing := settings.smoothing:
+        certify = partial(certify_jobs, bench, work, attack=False)
+        return {"certificates": [(one, certify(one, tested, smoothing, settings.seed)) for one in pair]}
+    attack, recipe = (
+        partial(attacking.attack_jobs, bench, work),
+        attacking.recipe_of(settings, budgets=budgets),
+    )
+    return {
+        "samples": [(one, attack(one, tested, recipe)) for one in pair],
+        "trade": [(one, attack(one, tested, recipe.at_budgets())) for one in others],
+    }
+
+
+def _jobs(judging: Judging) -> list[Job]:
+    return [job for own in judging.values() for _, jobs in own for job in jobs]

@@ -16,6 +16,7 @@ from advdim.errors import InputError
 from advdim.jobs import attacking, results
 from advdim.jobs.execution import Pool, execute
 from advdim.jobs.job import Lazy, forget_results
+from advdim.jobs.thumbnails import thumbnails
 from advdim.jobs.workbench import Workbench
 from advdim.models.loading import load_function
 from advdim.runs import gate
@@ -126,10 +127,10 @@ def _diagnostics(network: Measurement, settings: MeasureSettings) -> dict[str, A
 def _tables(folder: Path, models: list[Target], networks: list[Measurement]) -> dict[str, pd.DataFrame]:
     subjects, attacks = [n.subject for n in networks], [job for n in networks for job in n.attacks]
     digests = {photo.name: photo.digest for model in models for photo in model.photos}
+    rows = results.stacked(list(map(_rows, networks)))
     return {
-        "samples": results.publish_examples(
-            folder, subjects, attacks, results.stacked(list(map(_rows, networks)))
-        ),
+        "samples": results.publish_examples(folder, subjects, attacks, rows),
+        "thumbnails": thumbnails(subjects, models[0].photos, rows, models[0].settings.norm),
         "gallery": results.stacked([results.gather(network.attacks, "gallery") for network in networks]),
         "certificates": results.stacked([results.gather(network.certificates) for network in networks]),
         "photos": pd.DataFrame(list(digests.items()), columns=["file", "digest"]),

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from advdim.errors import InputError
+from advdim.progress import say
 from advdim.report.build import write_report
 from advdim.runs.folder import claimed
 from advdim.runs.run import WORK, Run
@@ -16,8 +17,15 @@ from advdim.workflows.place import photo_paths, run_folder
 from advdim.workflows.study.settings import Objects, StudySettings, study_settings, with_names
 
 PATTERNS = "synthetic-patterns-"  # begins the name of the folder of the demo's images
-DEMO_PER_CLASS = 240  # leaves 48 test images, and the interval of an MSE90 needs 36 that are right
-DEMO: dict[str, Any] = {"resolutions": [64, 96, 128], "epochs": 3, "synthetic": True}
+DEMO_PER_CLASS = 200  # leaves 60 test images, and the interval of an MSE90 needs 36 that are right
+DEMO: dict[str, Any] = {
+    "backbones": ["small"],
+    "resolutions": [16, 40, 96],  # far enough apart that no seed's luck outweighs a step
+    "epochs": 12,
+    "targets": "all",
+    "eight_bit": True,
+    "synthetic": True,
+}
 
 
 def run_study(source: Any, **options: Any) -> Run:
@@ -30,14 +38,17 @@ def run_study(source: Any, **options: Any) -> Run:
     folder = _folder_of(source, settings)
 
     with loading_libraries():
+        from advdim import devices
         from advdim.data.ladder import build_ladder
         from advdim.jobs.cluster import pool_for
+        from advdim.jobs.tally import tallied
         from advdim.workflows.record import record_of
         from advdim.workflows.study import work as study
         from advdim.workflows.study.plan import Plan
 
+    device = devices.resolve(settings.device)
     with from_memory(source, settings) as given:
-        settings, device, collection, resolutions, code = study.checked(settings, given, objects)
+        settings, collection, resolutions, code = study.checked(settings, given, objects, device)
         own = {key: _an_object(getattr(settings, key), objects) for key in ("backbones", "regimes")}
         record = record_of(settings, device, images=source, **own)
         with (
@@ -48,7 +59,11 @@ def run_study(source: Any, **options: Any) -> Run:
                 collection, resolutions, claim.work / "ladder", fit=settings.fit, seed=settings.seed
             )
             plan = Plan(settings, ladder, claim.work, device, code)
-            return claim.publish(write_report(record.added_to(study.study_into(claim.draft, plan, pool))))
+            for warning in study.too_small(plan):
+                say(warning)
+            with tallied(study.all_jobs(plan)) as tally:
+                run = study.study_into(claim.draft, plan, pool, tally)
+            return claim.publish(write_report(record.added_to(run)))
 
 
 def _folder_of(source: Any, settings: StudySettings) -> Path:
@@ -60,7 +75,10 @@ def _an_object(names: list[str], objects: Objects) -> Any:
 
 
 def plan_study(source: Any, **options: Any) -> pd.DataFrame:
-    """The jobs that `run_study` would run, with an estimate of their seconds. Nothing is written."""
+    """The jobs that `run_study` would run, with estimates of their time, memory and disk. Nothing is written.
+
+    `device="cuda"` plans for a GPU, even on a machine that has none.
+    """
     options, objects = with_names(options)
     settings = study_settings(name_of_images(source), options)
     work = _folder_of(source, settings) / WORK
@@ -71,13 +89,17 @@ def plan_study(source: Any, **options: Any) -> pd.DataFrame:
     with loading_libraries():
         from advdim.data.ladder import foreseen_ladder
         from advdim.workflows.study import work as study
-        from advdim.workflows.study.estimate import estimate
+        from advdim.workflows.study.estimate import estimate, planned_device
         from advdim.workflows.study.plan import Plan
 
+    device, at_hand = planned_device(settings.device)
     with from_memory(source, settings) as given:
-        settings, device, collection, resolutions, code = study.checked(settings, given, objects)
+        settings, collection, resolutions, code = study.checked(settings, given, objects, at_hand)
     ladder = foreseen_ladder(collection, resolutions, work / "ladder", fit=settings.fit, seed=settings.seed)
-    return estimate(study.all_jobs(plan := Plan(settings, ladder, work, device, code)), plan)
+    plan = Plan(settings, ladder, work, device, code)
+    for warning in study.too_small(plan):
+        say(warning)
+    return estimate(study.all_jobs(plan), plan, at_hand)
 
 
 def run_demo(out: str | None = None, **options: Any) -> Run:

@@ -41,6 +41,16 @@ class NetworkJobs:
     untargeted: list[Job]
     targeted: list[Job]
 
+    @property
+    def jobs(self) -> list[Job]:
+        return [
+            self.training,
+            *filter(None, [self.tuning]),
+            *self.validation,
+            *self.untargeted,
+            *self.targeted,
+        ]
+
 
 @dataclass
 class Plan:

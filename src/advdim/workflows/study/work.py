@@ -11,6 +11,7 @@ import torch
 
 from advdim import devices
 from advdim.analysis.curves import most_robust
+from advdim.bounds.quantile import LEAST_FOR_INTERVAL
 from advdim.data.collection import Collection, Photo
 from advdim.data.ladder import Ladder
 from advdim.data.pixels import as_levels, for_the_eye
@@ -19,6 +20,8 @@ from advdim.errors import InputError
 from advdim.jobs import attacking, denoising, results
 from advdim.jobs.execution import Pool, execute
 from advdim.jobs.job import Job, in_order
+from advdim.jobs.tally import Tally
+from advdim.jobs.thumbnails import thumbnails
 from advdim.models.backbones import checked_backbone
 from advdim.models.denoiser import load_denoiser
 from advdim.models.origin import NETWORKS
@@ -33,15 +36,15 @@ from advdim.workflows.study.plan import NETWORK, NetworkJobs, Plan
 from advdim.workflows.study.settings import Objects, StudySettings
 
 SHOWN_CLASSES = 6
+USUAL_ACCURACY = 0.6  # on the lowest rung of a hard task
 COVERAGE = 0.95  # of the sets that localize each class
 
 
 def checked(
-    settings: StudySettings, given: Collection | None, objects: Objects
-) -> tuple[StudySettings, torch.device, Collection, list[int], dict[str, Code]]:
-    """Settings, device, photos, rungs and code that are known to be good, so that no job fails hours in."""
+    settings: StudySettings, given: Collection | None, objects: Objects, device: torch.device
+) -> tuple[StudySettings, Collection, list[int], dict[str, Code]]:
+    """Settings, photos, rungs and code that are known to be good, so that no job fails hours in."""
     attacking.recipe_of(settings)
-    device = devices.resolve(settings.device)
     if settings.denoiser.weights:
         load_denoiser(settings.denoiser.weights)
     code = own_code(settings, objects)
@@ -66,7 +69,6 @@ def checked(
     regimes = list(dict.fromkeys(["standard"] * settings.explain + settings.regimes))
     return (
         settings.model_copy(update={"backbones": backbones, "regimes": regimes}),
-        device,
         collection,
         resolutions,
         code,
@@ -129,9 +131,24 @@ def _with_seed(rows: pd.DataFrame, first: int) -> pd.DataFrame:
     return rows
 
 
-def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
+def too_small(plan: Plan) -> list[str]:
+    """A sentence, if the test photos may be too few for the upper end of an MSE90's interval."""
+    count = len(plan.tested)
+    if count * USUAL_ACCURACY >= LEAST_FOR_INTERVAL:
+        return []
+    needs = f"The interval of an MSE90 needs {LEAST_FOR_INTERVAL} test photos that a network gets right"
+    outcome = (
+        "None will have a whole interval"
+        if count < LEAST_FOR_INTERVAL
+        else f"That takes an accuracy of {LEAST_FOR_INTERVAL / count:.0%}"
+    )
+    cure = "Raise --limit" if count < len(plan.ladder.photos("test")) else "Give it more photos"
+    return [f"{needs}, and this study attacks {count}. {outcome}. {cure}."]
+
+
+def study_into(folder: Path, plan: Plan, pool: Pool, tally: Tally) -> Run:
     settings, extras = plan.settings, extra_jobs(plan)
-    failures = execute(first_jobs(plan), pool)
+    failures = execute(first_jobs(plan), pool, tally=tally)
     finished = _whole(networks_of(plan), lambda n: n.validation + n.untargeted)
     validation = _with_seed(results.stacked([results.gather(n.validation) for n in finished]), plan.seed)
     chosen = {n.subject.resolution: (n.subject.model, n.subject.regime) for n in finished}
@@ -140,7 +157,7 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
     best = [n for n in finished if chosen[n.subject.resolution] == (n.subject.model, n.subject.regime)]
     aimed = finished if settings.targeted_networks == "all" else best
     later = [job for n in aimed for job in n.targeted] + _each(extras)
-    failures |= execute([job for job in in_order(later) if job.name not in failures], pool)
+    failures |= execute([job for job in in_order(later) if job.name not in failures], pool, tally=tally)
     aimed = _whole(aimed, lambda n: n.targeted)
 
     def own_jobs(network: NetworkJobs) -> list[Job]:
@@ -174,8 +191,10 @@ def study_into(folder: Path, plan: Plan, pool: Pool) -> Run:
         summary["denoiser"] = plan.denoiser.notes
     replace_outputs(folder, NETWORKS, files)
 
+    samples = _with_seed(samples, plan.seed)
     tables = {
-        "samples": _with_seed(samples, plan.seed),
+        "samples": samples,
+        "thumbnails": thumbnails([n.subject for n in best], plan.tested, samples, settings.norm),
         "validation": validation,
         "split": split_table(plan.ladder),
         "gallery": results.stacked(

@@ -1,0 +1,119 @@
+"""What to do next: advice that fits the result, with commands that can be pasted."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from advdim.report.blocks import Note
+from advdim.report.formats import rounded
+from advdim.report.plain import telling
+from advdim.runs.folder import destination
+from advdim.runs.run import Run
+from advdim.settings.typed import show_budget
+
+TITLE = "What next?"
+OF_THE_MODEL = ("weights", "classes", "mean", "std", "bgr", "transform", "fit", "label_column")
+OF_THE_SAMPLE = ("split", "limit", "seed", "defense")  # which a later run must share with its baseline
+ON_ACCURACY = {"accuracy", "class_accuracy", "baseline_accuracy", "baseline_class_accuracy", "above_chance"}
+type Words = list[str]
+type Row = dict[str, Any]
+
+
+def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
+    """For the weakest of the `leaders`."""
+    if not len(known := telling(leaders)):
+        return []
+    top = known.sort_values("size90").to_dict("records")[0]
+    advise = _after_a_study if run.summary["kind"] == "study" else _after_measuring
+    words, commands = advise(run, top)
+    if run.summary.get("record", {}).get("in_memory"):  # no command can name an object
+        return [Note(TITLE, f"{words}. From Python, advdim.harden and advdim.measure take your objects.")]
+    return [
+        Note(TITLE, words + (":" if commands else "."), tuple(shlex.join(["advdim", *c]) for c in commands))
+    ]
+
+
+def _after_a_study(run: Run, top: Row) -> tuple[str, list[Words]]:
+    settings, key = run.summary["settings"], ("model", "regime", "resolution")
+    network = next(n for n in run.summary["networks"] if all(n[part] == top[part] for part in key))
+    file = str(destination(run.folder) / network["checkpoint"])
+    code = [name for name in (*settings["backbones"], *settings["regimes"]) if ".py" in name]
+    own = [name for part in key[:2] for name in code if Path(name).name == top[part]]
+    model = [",".join(own), "--weights", file] if own else [file]
+    given = [*model, settings["images"], *_options(settings, ("label_column",)), *_budget(settings, top)]
+    words = "Measure the network at a budget, or train it against such changes"
+    if any(settings.get(name) for name in ("preset", "classes")):  # the folder holds other classes too
+        return f"{words}: it is {file}", []
+    return words, [["measure", *given], ["harden", *given]]
+
+
+def _after_measuring(run: Run, top: Row) -> tuple[str, list[Words]]:
+    parts = run.by_model()
+    settings = parts.get(top["model"], run).summary["settings"]
+    failed = {c["name"] for c in run.summary.get("gate", {}).get("conditions", []) if not c["passed"]}
+    hardened = "hardened" in top["regime"]
+    if failed & ON_ACCURACY:
+        cure = "Take a milder stage of its hardening, or harden the original with --max-drop"
+        cure = cure if hardened else "See under Classes where it errs. Hardening would lower it further"
+        return f"Its accuracy on unchanged photos is too low. {cure}", []
+
+    given = [settings["model"], settings["images"], *_options(settings, OF_THE_MODEL)]
+    size = _size(parts.get(top["model"], run).summary["data"], top["resolution"])
+    harden = ["harden", *given, "--resolution", size, *_budget(settings, top)]
+    if top["loose"] and settings["method"] == "auto" and settings["effort"] != "thorough":
+        again = ["measure", *given, *_alike(run, settings), "--effort", "thorough"]
+        return "The figures are loose, so attack it harder before you rely on them", [again]
+    if failed:
+        words = (
+            "It is hardened already: train it longer, or on more photos"
+            if hardened
+            else "Train it against such changes"
+        )
+        return words, [] if hardened else [harden]
+    folder = destination(run.folder)
+    hold = ["measure", *given, *_alike(run, settings), "--baseline", str(folder), "--out", f"{folder}-next"]
+    keep = "To keep a later release from getting weaker, measure it in this model's place, against this run"
+    if hardened or not run.summary["data"]["labelled"]:
+        return keep, [hold]
+    return f"If an attacker can reach the model's input, train it against such changes. {keep}", [
+        harden,
+        hold,
+    ]
+
+
+def _options(settings: dict[str, Any], names: tuple[str, ...]) -> Words:
+    """Those of `names` that are set, as they are typed."""
+    words: Words = []
+    for name in (name for name in names if settings.get(name)):
+        value, flag = settings[name], f"--{name.replace('_', '-')}"
+        listed = value if isinstance(value, list) else [value]
+        words += [flag] if value is True else [flag, ",".join(map(str, listed))]
+    return words
+
+
+def _size(data: dict[str, Any], resolution: int) -> str:
+    height, width = data.get("sizes", {}).get(str(resolution), (resolution, resolution))
+    return str(resolution) if height == width else f"{height}x{width}"
+
+
+def _budget(settings: dict[str, Any], top: Row) -> Words:
+    norm = "linf" if settings["norm"] == "linf" else "l2"
+    if settings["norm"] == norm and max(settings.get("eps") or [0]):
+        eps = show_budget(max(settings["eps"]))
+    else:  # near the change that now fools 90%: far larger budgets cost much accuracy
+        eps = f"{rounded(top['size90'], 1)}/255" if norm == "linf" else rounded(top["radius90"], 1)
+    return ["--eps", eps, "--norm", norm]
+
+
+def _alike(run: Run, settings: dict[str, Any]) -> Words:
+    """The options that give another run the same photos and the same threat model."""
+    words = _options(settings, OF_THE_SAMPLE)
+    if resolutions := settings["resolutions"]:
+        words += ["--resolutions", ",".join(_size(run.summary["data"], r) for r in resolutions)]
+    if budgets := settings.get("eps"):
+        words += ["--eps", ",".join(map(show_budget, budgets))]
+    if budgets or settings["norm"] != "l2":
+        words += ["--norm", settings["norm"]]
+    return words
