@@ -56,7 +56,7 @@ def _print_subtotals(jobs: "pd.DataFrame", *, on_a_gpu: bool) -> None:
     hours, memory, disk = jobs["gpu_seconds"].sum() / 3600, jobs["memory"].max(), jobs["disk"].sum()
     print(
         f"On a cluster, ask for {MARGIN * hours:.1f} GPU-hours, which is {MARGIN} times the estimate; for "
-        f"{math.ceil(memory / 2**30)} GiB of memory on each GPU, and as much beside it; and for "
+        f"{math.ceil(memory / 2**30)} GiB of memory on each GPU; and for "
         f"{math.ceil(disk / 2**30)} GiB of disk.\n"
         "These are rough. Without a GPU at hand, its times are foretold for an H200. --json lists every job."
     )

@@ -13,7 +13,7 @@ from PIL import Image
 from advdim import storage
 from advdim.progress import bar
 
-SIDE = 96
+SIDE = 64
 REPEATS = (2.5, 4.0)  # of the pattern, across the image: a period is at least 4 px of 16
 TILT = 0.25  # radians: well short of the angle at which lying stripes would stand
 WARP = 0.015  # deviation of the shift, as a share of the side

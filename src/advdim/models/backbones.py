@@ -22,7 +22,7 @@ BACKBONES = {
 }
 FROZEN = ("clip",)
 SMALL = "small"  # our own, which needs no download
-SMALL_WIDTHS = (16, 32, 32)
+SMALL_WIDTHS = (16, 32)
 HIDDEN = 512
 
 
@@ -41,7 +41,7 @@ class Probe(nn.Module):
 
 
 class SmallNetwork(nn.Sequential):
-    """Three strided convolutions, trained from scratch."""
+    """Two strided convolutions, trained from scratch."""
 
     def __init__(self, bands: int, classes: int) -> None:
         layers: list[nn.Module] = []

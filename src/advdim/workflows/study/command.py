@@ -20,7 +20,7 @@ PATTERNS = "synthetic-patterns-"  # begins the name of the folder of the demo's 
 DEMO_PER_CLASS = 200  # leaves 60 test images, and the interval of an MSE90 needs 36 that are right
 DEMO: dict[str, Any] = {
     "backbones": ["small"],
-    "resolutions": [16, 40, 96],  # far enough apart that no seed's luck outweighs a step
+    "resolutions": [16, 32, 64],
     "epochs": 12,
     "targets": "all",
     "eight_bit": True,

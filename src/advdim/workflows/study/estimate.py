@@ -48,7 +48,7 @@ def _untrained(plan: Plan, label: str, resolution: int) -> tuple[nn.Module, int]
 
 def estimate(jobs: Sequence[Job], plan: Plan, at_hand: torch.device) -> pd.DataFrame:
     """Each job's usual number of gradients, at the price of one. `seconds` are on the planned device."""
-    networks = networks_of(plan)
+    networks, timed = networks_of(plan), at_hand == plan.device
     trainings = {job.key for job in jobs if job.key.startswith("train-")}
     denoised = {job.key for n in networks if n.subject.regime == "denoise" for job in n.jobs}
     unbuilt = {r: len(plan.ladder.rows) * rung.row_bytes for r, rung in plan.ladder.rungs.items()}
@@ -56,24 +56,27 @@ def estimate(jobs: Sequence[Job], plan: Plan, at_hand: torch.device) -> pd.DataF
     @cache
     def price(backbone: str, resolution: int) -> Price:
         model, bands = _untrained(plan, backbone, resolution)
-        return price_of(model, (bands, resolution, resolution), at_hand)
+        return price_of(model, (bands, resolution, resolution), at_hand, timed=timed)
 
     @cache
     def of_denoiser(resolution: int) -> Price:
         sizes = denoiser_plan(plan.settings.denoiser, plan.device)
-        return price_of(DnCNN.untrained(sizes.depth, sizes.width), (3, resolution, resolution), at_hand)
+        return price_of(
+            DnCNN.untrained(sizes.depth, sizes.width), (3, resolution, resolution), at_hand, timed=timed
+        )
 
     def row(job: Job) -> dict[str, object]:
         backbone, resolution = job.subject or REFERENCE
         each, trains = price(backbone, resolution), job.key in trainings
-        each = each.plus(of_denoiser(resolution)) if job.key in denoised else each
+        each = each.behind(of_denoiser(resolution)) if job.key in denoised else each
         on_gpu = job.cost * max(each.gpu_seconds, LEAST_TRAINING_SECONDS * trains)
         on_gpu += JOB_SECONDS if job.subject else 0
         seconds = on_gpu if plan.device.type == "cuda" else job.cost * each.seconds
         # Adversarial training doubles the batch. An attack fits its batches into what is free.
         memory = 2 * BATCH * each.activations + TRAINED_COPIES * each.weights if trains else each.weights
-        # The first job on a rung stands for its file.
-        disk = each.weights + unbuilt.pop(resolution, 0) if trains else 0
+        # A checkpoint leaves a frozen encoder out. The first job on a rung stands for the rung's file.
+        saved = 0 if backbone in backbones.FROZEN else each.weights
+        disk = saved + unbuilt.pop(resolution, 0) if trains else 0
         return {
             "job": job.name,
             "backbone": backbone if job.subject else None,
