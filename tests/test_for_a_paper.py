@@ -24,7 +24,7 @@ from advdim.workflows.study import command as study
 
 pytestmark = pytest.mark.usefixtures("all_unchallenged")
 
-SMALL = {"backbones": "small", "resolutions": [8, 16], "epochs": 12, "targets": "all", "effort": "quick"}
+SMALL = {"backbones": "smallnet", "resolutions": [8, 16], "epochs": 12, "targets": "all", "effort": "quick"}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_studies_of_several_data_sets_make_the_papers_tables_and_figures(studies
             assert f"{value:.2e}" in line.get_label()
     assert len(both.plot("targets_worst").axes) == 2
     assert both.tables["data_sets"]["data_set"].iloc[1] == "tints & $hades"
-    assert "small" in (tmp_path / "tables/overhead_grid.tex").read_text().split("caption")[1]
+    assert "smallnet" in (tmp_path / "tables/overhead_grid.tex").read_text().split("caption")[1]
     assert "conformal ellipsoid" in (tmp_path / "tables/localization.tex").read_text()
 
 
@@ -108,10 +108,10 @@ def test_every_table_compiles(studies, tmp_path):
 
 def test_a_dry_run_plans_for_a_gpu_that_is_not_there(studies, photos, command, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    options = "--backbones small --resolutions 8,16 --regimes standard,denoise --seeds 9 --device cuda"
+    options = "--backbones smallnet --resolutions 8,16 --regimes standard,denoise --seeds 9 --device cuda"
     status, out, errors = command("study", photos, *options.split(), "--out", tmp_path / "run", "--dry-run")
     assert status == 0 and len(out.splitlines()) < 30 and not (tmp_path / "run").exists()
-    assert re.search(r"small +Train +36 of 36", out) and "GPU-hours" in out and "On this CPU" not in out
+    assert re.search(r"smallnet +Train +36 of 36", out) and "GPU-hours" in out and "On this CPU" not in out
     assert "attacks 9. None will have a whole interval" in errors
 
     planned = advdim.plan_study(photos, out=studies[0].folder, regimes="standard,adversarial", **SMALL)

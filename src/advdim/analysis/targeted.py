@@ -105,16 +105,19 @@ def overhead_table(rows: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(records)
 
 
+def resampled_u(resampling: Resampling, rows: pd.DataFrame) -> np.ndarray:
+    return resampling.quantile(correct(untargeted(rows)), RATE)
+
+
+def resampled_t(resampling: Resampling, case: str, rows: pd.DataFrame) -> np.ndarray:
+    pool = pools(rows)
+    if case == "average" or not len(pool):
+        return resampling.quantile(pool, RATE, by="target")
+    return np.maximum.reduce([resampling.quantile(one, RATE) for _, one in pool.groupby("target")])
+
+
 def _overhead(rows: pd.DataFrame, resampling: Resampling, case: str) -> dict[str, float]:
-    def u(part: pd.DataFrame) -> np.ndarray:
-        return resampling.quantile(correct(untargeted(part)), RATE)
-
-    def t(part: pd.DataFrame) -> np.ndarray:
-        pool = pools(part)
-        if case == "average" or not len(pool):
-            return resampling.quantile(pool, RATE, by="target")
-        return np.maximum.reduce([resampling.quantile(one, RATE) for _, one in pool.groupby("target")])
-
+    u, t = partial(resampled_u, resampling), partial(resampled_t, resampling, case)
     geometric = partial(resampled_over_seeds, rows, log=True)
     parts = {"u": geometric(u), "t": geometric(t)}
     gap = resampled_over_seeds(rows, lambda part: t(part) - u(part))

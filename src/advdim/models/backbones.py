@@ -21,7 +21,7 @@ BACKBONES = {
     "clip": "vit_base_patch32_clip_quickgelu_224.openai",
 }
 FROZEN = ("clip",)
-SMALL = "small"  # our own, which needs no download
+SMALL = "smallnet"  # our own, which needs no download
 SMALL_WIDTHS = (16, 32)
 HIDDEN = 512
 

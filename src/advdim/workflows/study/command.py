@@ -19,7 +19,7 @@ from advdim.workflows.study.settings import Objects, StudySettings, study_settin
 PATTERNS = "synthetic-patterns-"  # begins the name of the folder of the demo's images
 DEMO_PER_CLASS = 200  # leaves 60 test images, and the interval of an MSE90 needs 36 that are right
 DEMO: dict[str, Any] = {
-    "backbones": ["small"],
+    "backbones": ["smallnet"],
     "resolutions": [16, 32, 64],
     "epochs": 12,
     "targets": "all",

@@ -44,8 +44,8 @@ class StudySettings(Scalable, Defending, Attacking, Selecting):
     backbones: Annotated[list[str], Listed, Field(min_length=1), Distinct] = option(
         ["mobilenet"],
         "A,B",
-        "mobilenet, efficientnet, resnet50, clip, small, any timm name, or file.py:factory, which is called "
-        "with the number of classes.",
+        "mobilenet, efficientnet, resnet50, clip, smallnet, any timm name, or file.py:factory, which is "
+        "called with the number of classes.",
     )
     regimes: Annotated[
         list[Annotated[str, AfterValidator(_regime)]], Listed, Field(min_length=1), Distinct
