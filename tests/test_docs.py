@@ -1,9 +1,14 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
+from releases import blank_figures  # noqa: F401
 
+import advdim
+from advdim.models.backbones import BACKBONES
 from advdim.workflows.study.settings import study_settings
 
 ROOT = Path(__file__).parent.parent
@@ -22,13 +27,35 @@ def test_the_python_examples_run(page):
     exec(code, {})
 
 
+def test_the_readme_examples_run(photos, command, tmp_path, monkeypatch, unchallenged):
+    """On a model and a backbone that need no download."""
+    import tiny  # noqa: F401
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(BACKBONES, "mobilenet", "tiny_backbone")
+    Path("photos").symlink_to(photos)
+    network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 3))
+    network[2].load_state_dict({"weight": 10 * torch.eye(3).flip(0), "bias": torch.zeros(3)})
+    advdim.export(network, "model.pt2", resolution=4)
+    lines = [
+        line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if line.startswith("advdim")
+    ]
+    assert lines
+    for line in lines:
+        status, _, error = command(*shlex.split(line, comments=True)[1:])
+        assert status == 0, f"{line}: {error}"
+    exec(*blocks(PAGES[0], "python"), names := {})
+    assert names["result"].success.all()
+
+
 def test_the_settings_example_is_valid(tmp_path):
     (tmp_path / "study.toml").write_text(*blocks(ROOT / "docs/study.md", "toml"))
     assert study_settings(tmp_path / "study.toml", {}).denoiser.depth == 17
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    """The site's strict build checks those between its own pages, with their anchors."""
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md"):
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
 

@@ -65,7 +65,10 @@ def nearest_neighbors(
 
 
 def separation(images: Any, labels: Any = None, *, device: str | None = None) -> pd.DataFrame:
-    """A row for each image: see `nearest_neighbors`. A Dataset or the like may bring its own labels."""
+    """A row for each image, with its L2 `distance` to the nearest image of another class.
+
+    A Dataset or the like may bring its own labels.
+    """
     images, labels = pixels_and_labels(images, labels)
     images = checked_images(images)
     classes = checked_classes("labels", labels, len(images), None).numpy()

@@ -1,7 +1,7 @@
 """At what size of change the single calls of a random model go wrong.
 
 An example only says where most calls do. Whoever deploys the model gets one call, so accuracy is made of
-these. docs/robust-accuracy.md gives the argument.
+these. docs/challenge.md gives the argument.
 """
 
 from collections.abc import Callable, Iterable

@@ -31,6 +31,15 @@ def as_column(values: Tensor) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class AttackResult:
+    """What `attack` found for each of N images.
+
+    Attributes:
+        adversarial: The examples, or the clean image where none was found.
+        distance: (N,) in the attack's norm: 0 if already fooled, and inf if no example was found.
+        mse: (N,) the same examples' mean squared change.
+        loose: Whether the model may be far less robust than these distances say.
+    """
+
     adversarial: Tensor  # like the images; where `success` is False it is the clean image
     distance: Tensor  # (N,) in `norm`; 0 if already fooled, inf if no example was found
     mse: Tensor  # (N,)

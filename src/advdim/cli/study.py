@@ -45,7 +45,8 @@ def _print_subtotals(jobs: "pd.DataFrame", *, on_a_gpu: bool) -> None:
     clocks = ({} if on_a_gpu else {"seconds": "On this CPU"}) | {"gpu_seconds": "On one GPU"}
     work = jobs["job"].str.partition(":")[0]
     groups = jobs.groupby([jobs["backbone"].fillna(""), work], sort=False)
-    lines = sorted((line(*key, own) for key, own in groups), key=lambda line: (not line[0], line[0]))
+    lines = [line(str(backbone), str(kind), own) for (backbone, kind), own in groups]
+    lines.sort(key=lambda cells: (not cells[0], cells[0]))
     print_table(
         [
             ["Backbone", "Work", "Jobs to run", *clocks.values(), "Memory", "Disk"],

@@ -18,7 +18,7 @@ from advdim.report.targeted import CASES, draw_case
 
 type Sets = Mapping[str, pd.DataFrame]  # the rows of each data set's most robust networks, by its name
 PANELS_ACROSS = 3
-OVERHEADS = {
+OVERHEADS: dict[str, tuple[str, Callable[[float], str]]] = {
     "T": ("t", show),
     "T - U": ("gap", show),
     "T / U": ("ratio", partial(formats.number, spec=".2f")),

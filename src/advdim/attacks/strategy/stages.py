@@ -1,4 +1,4 @@
-"""The one strategy behind `attack`, `robust_accuracy` and every command. docs/trust.md describes it."""
+"""The one strategy behind `attack`, `robust_accuracy` and every command. docs/challenge.md has it."""
 
 from dataclasses import dataclass, field
 
