@@ -34,7 +34,7 @@ def test_a_plot_that_fails_is_named_in_its_place(few_photos, tmp_path, monkeypat
     run = measure(Colors(), few_photos, tmp_path / "run", fail_under=1e-9)
     assert run.ok and list(run.summary["undrawn"]) == ["asr", "risk"]
     page = run.report.read_text()
-    assert "The figure asr could not be drawn: no room" in page and page.count("<img") == 2
+    assert "The figure asr could not be drawn: no room" in page and page.count("<img") == 3
 
 
 def test_rows_outlive_a_report_that_cannot_be_made(few_photos, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from conftest import write_photos
 from matplotlib.figure import Figure
 from PIL import Image
-from releases import blank_figures  # noqa: F401
+from releases import Colors, blank_figures  # noqa: F401
 
 import advdim
 from advdim import progress
@@ -142,6 +142,15 @@ def test_the_next_commands_can_be_pasted(studies, color_model, few_photos, comma
     _, summary, _ = command(*advice(measured)[1][1], "--json")
     assert summary["data"]["inputs"] == measured.summary["data"]["inputs"]
     assert summary["settings"]["baseline"] == str(measured.folder) and summary["settings"]["std"] == [0.5]
+
+
+def test_after_objects_the_next_step_is_python(few_photos, tmp_path):
+    model, data = Colors(), advdim.load_images(few_photos, 4)
+    run = advdim.measure(model, data.images, data.labels, out=tmp_path / "run", eps="1/255", norm="linf")
+    line = run.summary["plain_words"]["What next?"].splitlines()[-1].strip()
+    assert eval(
+        line, {"advdim": advdim, "model": model, "images": data.images, "labels": data.labels}
+    ).summary["gate"]["passed"]
 
 
 def test_a_model_that_fails_on_accuracy_is_not_sent_to_hardening(color_model, few_photos, tmp_path):

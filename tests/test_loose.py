@@ -21,7 +21,7 @@ MARK = "(loose)"
 FORMAT_1 = Path(__file__).parent / "runs" / "format-1"
 # Headings of what no attack can change. Any other column of a table of results must bear the mark.
 CLEAN = re.compile(
-    r"Model|Regime|Run|Network|Against|px|Control|Case|Class|File|Seed|Source|Target|Subspace|k|Pool|Photos"
+    r"Model|Regime|Run|Network|Against|px|Control|Case|Quantity|Class|File|Seed|Source|Target|Subspace|k|Pool|Photos"
     r"|Attacked|Both right|Accuracy.*|SAcc \d+|Clean.*|Change|Becomes|Mean steps|At MSE|L2 budget|Linearized"
     r"|\w+ distance|The data allow.*|1-NN.*"
 )

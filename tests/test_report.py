@@ -39,7 +39,11 @@ def test_the_answer_is_in_levels_and_the_formulas_come_later(run, exact):
     stated = float(re.search(r"a change of ([\d.]+) levels of 255", run.summary["answer"])[1])
     assert stated == pytest.approx(exact["levels"].quantile(0.9, interpolation="lower"), rel=0.03)
     page = re.sub('src="[^"]*"', "", run.report.read_text())
-    assert page.index("advdim harden") < page.index("Accuracy against budget</h2>") < page.index("MSE")
+    assert (
+        page.index("advdim.run_harden(model, ")
+        < page.index("Accuracy against budget</h2>")
+        < page.index("MSE")
+    )
 
 
 def test_survival_is_that_of_real_files(run):

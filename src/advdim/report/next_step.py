@@ -1,6 +1,7 @@
 """What to do next: advice that fits the result, with commands that can be pasted."""
 
 import shlex
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ TITLE = "What next?"
 OF_THE_MODEL = ("weights", "classes", "mean", "std", "bgr", "transform", "fit", "label_column")
 OF_THE_SAMPLE = ("split", "limit", "seed", "defense")  # which a later run must share with its baseline
 ON_ACCURACY = {"accuracy", "class_accuracy", "baseline_accuracy", "baseline_class_accuracy", "above_chance"}
+WORKFLOWS = {"measure": "measure", "harden": "run_harden"}
 type Words = list[str]
 type Row = dict[str, Any]
 
@@ -28,11 +30,31 @@ def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
     top = known.sort_values("size90").to_dict("records")[0]
     advise = _after_a_study if run.summary["kind"] == "study" else _after_measuring
     words, commands = advise(run, top)
-    if run.summary.get("record", {}).get("in_memory"):  # no command can name an object
-        return [Note(TITLE, f"{words}. From Python, advdim.harden and advdim.measure take your objects.")]
-    return [
-        Note(TITLE, words + (":" if commands else "."), tuple(shlex.join(["advdim", *c]) for c in commands))
+    if _objects(run):  # no command can name an object
+        lines = [_in_python(command, _objects(run)) for command in commands]
+    else:
+        lines = [shlex.join(["advdim", *command]) for command in commands]
+    return [Note(TITLE, words + (":" if lines else "."), tuple(lines))]
+
+
+def _objects(run: Run) -> set[str]:
+    """The arguments that were Python objects."""
+    return set(run.summary.get("record", {}).get("in_memory", ()))
+
+
+def _in_python(command: Words, objects: set[str]) -> str:
+    """The same call, in which each of the `objects` is a variable of its own name."""
+    name, model, images, *rest = command
+    arguments = [
+        key if key in objects else repr(word) for key, word in (("model", model), ("images", images))
     ]
+    arguments += ["labels"] if "labels" in objects else []
+    for word, following in pairwise([*rest, "--"]):
+        if word.startswith("--"):
+            keyword = "resolutions" if word == "--resolution" else word[2:].replace("-", "_")
+            value = True if following.startswith("--") else following
+            arguments.append(f"{keyword}={keyword if keyword in objects else repr(value)}")
+    return f"advdim.{WORKFLOWS[name]}({', '.join(arguments)})"
 
 
 def _after_a_study(run: Run, top: Row) -> tuple[str, list[Words]]:
@@ -41,10 +63,17 @@ def _after_a_study(run: Run, top: Row) -> tuple[str, list[Words]]:
     file = str(destination(run.folder) / network["checkpoint"])
     code = [name for name in (*settings["backbones"], *settings["regimes"]) if ".py" in name]
     own = [name for part in key[:2] for name in code if Path(name).name == top[part]]
-    model = [",".join(own), "--weights", file] if own else [file]
-    given = [*model, settings["images"], *_options(settings, ("label_column",)), *_budget(settings, top)]
+    model, weights = (",".join(own), ["--weights", file]) if own else (file, [])
+    given = [
+        model,
+        settings["images"],
+        *weights,
+        *_options(settings, ("label_column",)),
+        *_budget(settings, top),
+    ]
     words = "Measure the network at a budget, or train it against such changes"
-    if any(settings.get(name) for name in ("preset", "classes")):  # the folder holds other classes too
+    # Then the folder holds other classes too, or no name builds the network.
+    if settings.get("preset") or settings.get("classes") or {"backbones", "regimes"} & _objects(run):
         return f"{words}: it is {file}", []
     return words, [["measure", *given], ["harden", *given]]
 

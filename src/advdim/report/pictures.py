@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from advdim.analysis.curves import NETWORK, untargeted
+from advdim.analysis.loose import marked
 from advdim.analysis.seeds import first_seed
 from advdim.plots import style
 from advdim.plots.photos import show
@@ -68,7 +69,7 @@ def fragile_figure(table: pd.DataFrame) -> Figure:
         if pd.notna(becomes := row.get("fooled_as")):
             lines.append("→ " + style.literal(becomes.split(",")[0], 18))
         pixels = np.atleast_3d(np.asarray(Image.open(io.BytesIO(row["png"])))) / 255
-        show(panel, pixels.transpose(2, 0, 1), "\n".join(lines))
+        show(panel, pixels.transpose(2, 0, 1), marked("\n".join(lines), row["loose"]))
     return figure
 
 
