@@ -61,7 +61,13 @@ class Claim:
 def number(value: float) -> str:
     if not math.isfinite(value):
         return "" if math.isnan(value) else "∞" if value > 0 else "-∞"
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
     return f"{value:.1e}".replace("e-0", "e-") if 0 < abs(value) < 0.005 else f"{value:z.2f}"
+
+
+def plain(value: float) -> str:
+    return f"{value:z.2f}"
 
 
 def shown(value: Estimate, form: Callable[[float], str] = number) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import published
-from claims import Claim, Test, from_columns, markdown, number, shown
+from claims import Claim, Test, from_columns, markdown, number, plain, shown
 from parts import BOXED
 from scipy import stats
 
@@ -191,7 +191,8 @@ def localization_claims(runs: Runs, rows: pd.DataFrame) -> list[Claim]:
         ),
         Claim(
             "A class is more localized than the whole set, and increasingly so",
-            "The classes' λ less the whole set's. The claim is above 0.",
+            "The classes' λ less the whole set's. The claim is above 0. Ours is by the ellipsoid, so a "
+            "contradiction may say only that the claim depends on the paper's estimator.",
             relative,
         ),
         Claim(
@@ -306,10 +307,10 @@ def control_table(run: Run) -> str:
     records = [
         {
             "Control": row["title"],
-            "Exponent": shown(from_columns(row, "exponent")),
+            "Exponent": shown(from_columns(row, "exponent"), plain),
             "Less the measured one": ""
             if row["control"] == "standard" or math.isnan(row["difference"])
-            else shown(from_columns(row, "difference")),
+            else shown(from_columns(row, "difference"), plain),
         }
         for row in explanation.exponent_table(explanation.series_of(run)).to_dict("records")
     ]
