@@ -19,7 +19,7 @@ def scaling_figure(rows: pd.DataFrame) -> Figure:
     """Ours beside the paper's: a panel for MobileNet's regimes, and one for the other backbones."""
     table = curves.network_table(rows).sort_values("resolution", kind="stable")
     panels = list(table.groupby(table["model"] != "mobilenet"))
-    figure, axes = style.panels(len(panels), height=3.6, sharey=True)
+    figure, axes = style.panels(len(panels), height=3.8, sharey=True)
     for panel, (_, own) in zip(axes, panels, strict=True):
         for index, (key, series) in enumerate(own.groupby(["model", "regime"], sort=False)):
             look = {"color": style.color(index), "marker": "o", "label": ", ".join(key)}
@@ -29,7 +29,7 @@ def scaling_figure(rows: pd.DataFrame) -> Figure:
         panel.plot([], [], ":", color="0.3", label="the paper's, on Food-30")
         style.dimension_axis(panel, dimensions)
         style.log_values(panel, "MSE90: the change that fools 90%")
-        panel.legend(loc="lower left", fontsize=7)
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.28), ncols=3 if len(panels) == 1 else 1)
     return figure
 
 

@@ -8,6 +8,7 @@ import torch
 from releases import blank_figures  # noqa: F401
 
 import advdim
+from advdim.bounds.quantile import Estimate
 from advdim.models.backbones import BACKBONES
 from advdim.workflows.study.settings import study_settings
 
@@ -46,6 +47,20 @@ def test_the_readme_examples_run(photos, command, tmp_path, monkeypatch, unchall
         assert status == 0, f"{line}: {error}"
     exec(*blocks(PAGES[0], "python"), names := {})
     assert names["result"].success.all()
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict"),
+    [
+        (Estimate(-0.5, -0.9, -0.1), "confirmed"),
+        (Estimate(0.5, 0.1, 0.9), "contradicted"),
+        (Estimate(-0.5, -0.9, 0.1), "too few photos to tell"),
+        (Estimate(-0.5, -0.9, -0.1, loose=True), "too few photos to tell"),
+    ],
+)
+def test_the_reproduction_confirms_only_what_its_whole_interval_shows(ours, verdict):
+    claims = runpy.run_path(str(ROOT / "reproduction/claims.py"))
+    assert claims["Test"]("MSE90 falls", ours, most=0).verdict == verdict
 
 
 def test_the_settings_example_is_valid(tmp_path):
