@@ -153,6 +153,20 @@ def test_queries_that_beat_the_gradients_go_on_though_no_image_is_near_the_budge
     assert advdim.robust_accuracy(model, images, eps=0.1, norm="linf", seed=seed).value == 0
 
 
+def test_a_quantile_just_above_a_named_budget_does_not_hide_it_from_random_search():
+    """The next figure of every image is MSE90. Five lie too far from it for the effort that it alone gets."""
+    least = torch.tensor([0.1] * 55 + [0.11] * 5)
+    images = 0.5 - least.view(-1, 1, 1, 1) + 1e-4 * torch.rand(60, 1, 4, 4)
+
+    def model(x):
+        brightness = x.mean((1, 2, 3))
+        return torch.stack([1 - brightness, brightness], 1)
+
+    result = advdim.attack(model, images, eps=0.08, norm="linf")
+    assert result.distance.tolist() == pytest.approx(least.tolist(), rel=0.01)
+    assert sum(map(len, result.audit["tactics"]["random search"])) >= 60
+
+
 def test_every_model_gets_every_tactic_and_what_gains_nothing_stays_at_a_sample():
     result = advdim.attack(network(), digits()[0][:200])
     tried = {name: sum(map(len, gains)) for name, gains in result.audit["tactics"].items()}
