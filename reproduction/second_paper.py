@@ -8,16 +8,10 @@ from advdim import bounds
 from advdim.analysis import viability
 from advdim.analysis.bootstrap import Resampling, estimate
 from advdim.analysis.loose import is_loose
-from advdim.bounds.budget import share_of
-from advdim.bounds.quantile import Estimate
+from advdim.analysis.seeds import share_over_seeds
 from advdim.runs.run import Run
 
 BOUND_AT = 0.5  # each subspace is read at the radius where the paper's lower bound is this rate
-
-
-def _share(hits: pd.Series) -> Estimate:
-    share = share_of(float(hits.sum()), len(hits))
-    return Estimate(share.value, share.low, share.high)
 
 
 def _subspaces(run: Run) -> dict[tuple[str, int], pd.DataFrame]:
@@ -33,12 +27,14 @@ def claims(run: Run | None) -> list[Claim]:
         (row,) = viability.viability_table(rows, delta, BOUND_AT).to_dict("records")
         if family == "random":
             alpha = float(bounds.blog_alpha(k, row["dimension"], delta))
-            viable.append(Test(name, _share(rows["alignment"] >= alpha), 1 - delta, least=1 - delta))
+            viable.append(
+                Test(name, share_over_seeds(rows, rows["alignment"] >= alpha), 1 - delta, least=1 - delta)
+            )
         radii = np.geomspace(1e-3, 1e3, 2000)
         promised = viability.theory_curves(rows, radii, delta)["linear"]
         if promised[-1] >= BOUND_AT:
             place = np.searchsorted(promised, BOUND_AT)
-            fooled = _share(rows["distance"] <= radii[place])
+            fooled = share_over_seeds(rows, rows["distance"] <= radii[place])
             bounded.append(
                 Test(f"{name}, radius {radii[place]:.2g}", fooled, promised[place], least=promised[place])
             )
@@ -79,7 +75,7 @@ def prediction_table(run: Run) -> str:
                 "k": k,
                 "L2 radius": number(radius),
                 "Predicted": f"{(predicted <= radius).mean():.0%}",
-                "Measured": shown(_share(rows["distance"] <= radius), "{:.0%}".format)
+                "Measured": shown(share_over_seeds(rows, rows["distance"] <= radius), "{:.0%}".format)
                 + " (loose)" * is_loose(rows),
             }
         )

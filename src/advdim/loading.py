@@ -113,7 +113,8 @@ def in_memory(source: Any, model: Any = None, *, labelled: bool = True) -> Image
         collection, images = collection.without(reasons), torch.from_numpy(pixels)
     else:
         collection, images = gathered(source, preprocessing, labelled=labelled)
-    for name, reason in collection.skipped.items():
+    if collection.skipped:
+        name, reason = next(iter(collection.skipped.items()))
         raise InputError(f"The image {name} cannot be used: {reason}.")
     # Numbers are outputs already, and the attack checks them against the model.
     return _labelled(collection, images, collection, None if collection.indexed else classifier, None, 0)

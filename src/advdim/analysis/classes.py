@@ -38,8 +38,8 @@ def class_table(rows: pd.DataFrame, norm: str, budgets: dict[str, float]) -> pd.
     return table.loc[order.sort_values(["network", "size50", "size75"]).index].reset_index(drop=True)
 
 
-def most_fragile(rows: pd.DataFrame, norm: str, count: int = FRAGILE) -> pd.DataFrame:
-    """For each network, the `count` photos that it gets right and that the smallest changes fool."""
+def most_fragile(rows: pd.DataFrame, norm: str) -> pd.DataFrame:
+    """For each network, the `FRAGILE` photos that it gets right and that the smallest changes fool."""
     rows = correct(_sized(rows, norm))
     rows = rows[rows["distance"] < float("inf")]
     rows = rows.assign(network=rows.groupby(NETWORK, sort=False).ngroup()).sort_values(["network", "size"])
@@ -51,4 +51,4 @@ def most_fragile(rows: pd.DataFrame, norm: str, count: int = FRAGILE) -> pd.Data
         "loose",
         *rows.columns.intersection(["fooled_as", "example"]),
     ]
-    return rows.groupby("network").head(count)[columns].reset_index(drop=True)
+    return rows.groupby("network").head(FRAGILE)[columns].reset_index(drop=True)

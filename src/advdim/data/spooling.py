@@ -98,9 +98,8 @@ def _chosen(
     """The samples with their names, and their number if it is known. `labels` are the caller's own."""
     if labels is not None:
         wanted = set(_sampled_rows(len(labels), labels, limit, seed))
-        return ((item_name(row), one) for row, one in enumerate(samples(source)) if row in wanted), len(
-            wanted
-        )
+        named = ((item_name(row), one) for row, one in enumerate(samples(source)) if row in wanted)
+        return named, len(wanted)
     if isinstance(source, Images):
         return zip(source.files, samples(source), strict=True), len(source)
     loader = source if type(source) is DataLoader and source.batch_size else None

@@ -20,7 +20,8 @@ class Tally:
 
     def expect(self, waiting: Sequence[Job]) -> None:
         """A round begins. What was expected after the round before is now known."""
-        self.left = {job.key: job.weight for job in (*waiting, *self.later) if not job.done}
+        self.left = {job.key: job.weight for job in waiting}
+        self.left |= {job.key: job.weight for job in self.later if job.key not in self.left and not job.done}
         self.later = []
 
     def drop(self, job: Job) -> None:

@@ -17,7 +17,6 @@ from advdim.report.formats import distance, fixed, percent, text, with_mark
 from advdim.runs.run import Run
 
 Block = str | Table | Plot
-ESTIMATORS = {False: "the conformal ellipsoid", True: "the PCA box"}  # by whether there is a control of noise
 
 
 def estimates(rows: pd.DataFrame) -> pd.DataFrame:
@@ -70,8 +69,9 @@ def paper_table(table: pd.DataFrame) -> Table:
         }
         rows |= {title: controls[column].mean() for column, title in names.items()}
     data = pd.DataFrame(rows).T.rename(columns=lambda r: f"{r} px").rename_axis("set").reset_index()
+    estimator = "the PCA box" if "noise_rate" in table else "the conformal ellipsoid"
     caption = (
-        f"The rate λ, by {ESTIMATORS['noise_rate' in table]}: a set of volume exp(-λn) holds the class. "
+        f"The rate λ, by {estimator}: a set of volume exp(-λn) holds the class. "
         "Relative localization is the classes' mean less the whole set's."
     )
     return Table(

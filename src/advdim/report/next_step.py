@@ -9,18 +9,16 @@ import pandas as pd
 
 from advdim.report.blocks import Note
 from advdim.report.formats import rounded
-from advdim.report.plain import telling
+from advdim.report.plain import Row, telling
 from advdim.runs.folder import destination
-from advdim.runs.run import Run
+from advdim.runs.run import WORKFLOWS, Run
 from advdim.settings.typed import show_budget
 
 TITLE = "What next?"
 OF_THE_MODEL = ("weights", "classes", "mean", "std", "bgr", "transform", "fit", "label_column")
 OF_THE_SAMPLE = ("split", "limit", "seed", "defense")  # which a later run must share with its baseline
 ON_ACCURACY = {"accuracy", "class_accuracy", "baseline_accuracy", "baseline_class_accuracy", "above_chance"}
-WORKFLOWS = {"measure": "measure", "harden": "run_harden"}
 type Words = list[str]
-type Row = dict[str, Any]
 
 
 def notes(run: Run, leaders: pd.DataFrame) -> list[Note]:
@@ -79,8 +77,8 @@ def _after_a_study(run: Run, top: Row) -> tuple[str, list[Words]]:
 
 
 def _after_measuring(run: Run, top: Row) -> tuple[str, list[Words]]:
-    parts = run.by_model()
-    settings = parts.get(top["model"], run).summary["settings"]
+    own = run.by_model().get(top["model"], run).summary
+    settings = own["settings"]
     failed = {c["name"] for c in run.summary.get("gate", {}).get("conditions", []) if not c["passed"]}
     hardened = "hardened" in top["regime"]
     if failed & ON_ACCURACY:
@@ -89,27 +87,22 @@ def _after_measuring(run: Run, top: Row) -> tuple[str, list[Words]]:
         return f"Its accuracy on unchanged photos is too low. {cure}", []
 
     given = [settings["model"], settings["images"], *_options(settings, OF_THE_MODEL)]
-    size = _size(parts.get(top["model"], run).summary["data"], top["resolution"])
+    size = _size(own["data"], top["resolution"])
     harden = ["harden", *given, "--resolution", size, *_budget(settings, top)]
     if top["loose"] and settings["method"] == "auto" and settings["effort"] != "thorough":
         again = ["measure", *given, *_alike(run, settings), "--effort", "thorough"]
         return "The figures are loose, so attack it harder before you rely on them", [again]
+    if failed and hardened:
+        return "It is hardened already: train it longer, or on more photos", []
     if failed:
-        words = (
-            "It is hardened already: train it longer, or on more photos"
-            if hardened
-            else "Train it against such changes"
-        )
-        return words, [] if hardened else [harden]
+        return "Train it against such changes", [harden]
     folder = destination(run.folder)
     hold = ["measure", *given, *_alike(run, settings), "--baseline", str(folder), "--out", f"{folder}-next"]
     keep = "To keep a later release from getting weaker, measure it in this model's place, against this run"
     if hardened or not run.summary["data"]["labelled"]:
         return keep, [hold]
-    return f"If an attacker can reach the model's input, train it against such changes. {keep}", [
-        harden,
-        hold,
-    ]
+    train = "If an attacker can reach the model's input, train it against such changes"
+    return f"{train}. {keep}", [harden, hold]
 
 
 def _options(settings: dict[str, Any], names: tuple[str, ...]) -> Words:

@@ -99,7 +99,7 @@ def report(run: Run) -> Report:
     if overheads and not several:
         details.insert(0, targeted.sentence(overheads[0], leaders))
     if study:
-        aimed.append(_as_in_the_paper(run, best, overheads, with_rates=chosen))
+        aimed.append(_as_in_the_paper(best, overheads, with_rates=chosen))
     results = {k: v.to_dict("records") if isinstance(v, pd.DataFrame) else v for k, v in results.items()}
     sections += [*(section for section in aimed if section.blocks), checks(run), *closing]
     return Report(
@@ -159,9 +159,7 @@ def _of_study(run: Run, best: pd.DataFrame, picked: pd.DataFrame) -> tuple[list[
     return sections, results
 
 
-def _as_in_the_paper(
-    run: Run, best: pd.DataFrame, overheads: list[pd.DataFrame], *, with_rates: bool
-) -> Section:
+def _as_in_the_paper(best: pd.DataFrame, overheads: list[pd.DataFrame], *, with_rates: bool) -> Section:
     """With one network at each resolution, the page's first curves are the paper's already."""
     blocks: list[str | Table | Plot] = [*paper.rate_plots({"": best})] if with_rates else []
     for overhead in overheads:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from advdim.analysis.loose import is_loose, marked
+from advdim.bounds.quantile import LEAST_FOR_INTERVAL
 from advdim.plots import style
 from advdim.report import formats
 from advdim.report.blocks import Plot, Section, Table
@@ -89,7 +90,7 @@ def sections(table: pd.DataFrame, scaling: pd.DataFrame) -> list[Section]:
     if np.isfinite(sound["mse90"]).any():
         words = (
             f"MSE90, and the same distance as an L2 radius. Bars, where drawn, are {bars}; an upper end "
-            "needs 36 attacked images."
+            f"needs {LEAST_FOR_INTERVAL} attacked images."
         )
         blocks.append(Plot("scaling", with_mark(words, sound), lambda: scaling_figure(sound)))
     return [Section("Scaling with dimension", [*blocks, Table("scaling", caption, scaling, columns)])]

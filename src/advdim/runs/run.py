@@ -23,6 +23,13 @@ FORMAT_VERSION = 1
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
 # work is not reused.
 REVISIONS = {"attack": 7, "train": 2, "harden": 2}
+WORKFLOWS = {  # the public function for each kind of run
+    "measure": "measure",
+    "study": "run_study",
+    "harden": "run_harden",
+    "subspace": "run_subspace",
+    "localize": "run_localize",
+}
 SURVIVAL_QUALITY = 75  # of the JPEG behind the column survives_jpeg: the default of Pillow and libjpeg
 MARKER, WORK = ".advdim", "work"
 SUMMARY, REPORT, SETTINGS = "summary.json", "report.html", "settings.toml"

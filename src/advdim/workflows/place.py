@@ -10,13 +10,6 @@ from advdim.runs.folder import check_free, folder_for
 if TYPE_CHECKING:
     from advdim.data.collection import Collection
 
-WORKFLOWS = {  # the public function for each kind of run
-    "measure": "measure",
-    "study": "run_study",
-    "harden": "run_harden",
-    "subspace": "run_subspace",
-    "localize": "run_localize",
-}
 logger = logging.getLogger(__name__)
 
 

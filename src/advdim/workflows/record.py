@@ -17,12 +17,11 @@ from advdim.models.checkpoint import weights_digest
 from advdim.runs import invocation
 from advdim.runs.changes import held_against
 from advdim.runs.redaction import redacted
-from advdim.runs.run import SETTINGS, Run, plain, replace_outputs, write_summary
+from advdim.runs.run import SETTINGS, WORKFLOWS, Run, plain, replace_outputs, write_summary
 from advdim.runs.sources import file_digests
 from advdim.settings.common import Common, Denoiser
 from advdim.settings.files import RECORD, applicable, as_toml, without_none
 from advdim.workflows.measure.models import OWN
-from advdim.workflows.place import WORKFLOWS
 from advdim.workflows.target.preparing import Candidate
 from advdim.workflows.target.target import Target
 

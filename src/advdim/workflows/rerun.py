@@ -11,7 +11,7 @@ import advdim
 from advdim.errors import InputError
 from advdim.progress import say
 from advdim.runs import invocation
-from advdim.runs.run import SETTINGS, SUMMARY, Run, open_run
+from advdim.runs.run import SETTINGS, SUMMARY, WORKFLOWS, Run, open_run
 from advdim.settings.common import Common
 from advdim.settings.declaring import one_of, validated
 from advdim.settings.files import RECORD, blaming, read_toml, without_none
@@ -19,7 +19,6 @@ from advdim.workflows.harden.settings import HardenSettings
 from advdim.workflows.localize.settings import LocalizeSettings
 from advdim.workflows.measure.models import OWN
 from advdim.workflows.measure.settings import MeasureSettings
-from advdim.workflows.place import WORKFLOWS
 from advdim.workflows.study.command import restore_demo_images
 from advdim.workflows.study.settings import StudySettings
 from advdim.workflows.subspace.settings import SubspaceSettings

@@ -118,10 +118,8 @@ def _judging(
     if smoothing := settings.smoothing:
         certify = partial(certify_jobs, bench, work, attack=False)
         return {"certificates": [(one, certify(one, tested, smoothing, settings.seed)) for one in pair]}
-    attack, recipe = (
-        partial(attacking.attack_jobs, bench, work),
-        attacking.recipe_of(settings, budgets=budgets),
-    )
+    attack = partial(attacking.attack_jobs, bench, work)
+    recipe = attacking.recipe_of(settings, budgets=budgets)
     return {
         "samples": [(one, attack(one, tested, recipe)) for one in pair],
         "trade": [(one, attack(one, tested, recipe.at_budgets())) for one in others],

@@ -77,12 +77,13 @@ def estimate(jobs: Sequence[Job], plan: Plan, at_hand: torch.device) -> pd.DataF
         # A checkpoint leaves a frozen encoder out. The first job on a rung stands for the rung's file.
         saved = 0 if backbone in backbones.FROZEN else each.weights
         disk = saved + unbuilt.pop(resolution, 0) if trains else 0
+        done = job.done  # which reads its files
         return {
             "job": job.name,
             "backbone": backbone if job.subject else None,
-            "done": job.done,
-            "seconds": 0.0 if job.done else seconds,
-            "gpu_seconds": 0.0 if job.done else on_gpu,
+            "done": done,
+            "seconds": 0.0 if done else seconds,
+            "gpu_seconds": 0.0 if done else on_gpu,
             "memory": BASE_MEMORY + memory,
             "disk": disk,
         }
