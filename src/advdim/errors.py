@@ -3,7 +3,8 @@
 import site
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +20,17 @@ GUARD = (
 
 class InputError(ValueError):
     """Bad input. The command line prints the message as one line and exits with status 2."""
+
+
+@contextmanager
+def blaming(culprit: str | Path) -> Iterator[None]:
+    """Put a file's or a model's name before any message that lacks it."""
+    try:
+        yield
+    except InputError as error:
+        if str(culprit) in str(error):
+            raise
+        raise InputError(f"{culprit}: {error}") from error
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:

@@ -24,7 +24,7 @@ from advdim.data.split import ORDER
 from advdim.errors import InputError, choose
 from advdim.models.adapters import as_classifier
 from advdim.models.contract import Classifier, size_of
-from advdim.models.origin import Origin, inside, split_for
+from advdim.models.origin import inside, split_for
 from advdim.models.predicting import channels_for, clean_logits
 
 FOR_BANDS = 7  # photos, so that a few odd ones are outvoted
@@ -81,8 +81,8 @@ def load_images(
     collection = collection if limit is None else collection.sample(limit, seed)
     preprocessing = _preprocessing_for(collection, classifier, resolution, fit, transform, seed)
 
-    pixels, reasons = read_all(collection.photos, preprocessing, floats=True)
-    collection, images = collection.without(reasons), torch.from_numpy(pixels)
+    read = read_all(collection.photos, preprocessing, floats=True)
+    collection, images = collection.without(read.skipped), torch.from_numpy(read.pixels)
     if collection.skipped:
         name, reason = next(iter(collection.skipped.items()))
         warnings.warn(f"{len(collection.skipped)} files left out, such as {name} ({reason}).", stacklevel=2)
@@ -103,14 +103,11 @@ def in_memory(source: Any, model: Any = None, *, labelled: bool = True) -> Image
     classifier = None if model is None else as_classifier(model)
     preprocessing = None
     if classifier and classifier.resolution:
-        fit = (classifier.file and Origin(classifier.file).fit) or "squash"
-        preprocessing = Preprocessing(
-            size_of(classifier.resolution), classifier.channels, fit, classifier.recipe
-        )
+        preprocessing = classifier.preprocessing(size_of(classifier.resolution), classifier.channels)
     if is_plain_image_folder(source):  # its own loader would clip deep images, and leave photos on their side
         collection = list_image_folder(source)
-        pixels, reasons = read_all(collection.photos, preprocessing or AS_IT_IS)
-        collection, images = collection.without(reasons), torch.from_numpy(pixels)
+        read = read_all(collection.photos, preprocessing or AS_IT_IS)
+        collection, images = collection.without(read.skipped), torch.from_numpy(read.pixels)
     else:
         collection, images = gathered(source, preprocessing, labelled=labelled)
     if collection.skipped:
@@ -132,14 +129,11 @@ def _preprocessing_for(
         resolution = classifier.resolution or usual_size(
             [photo.side for photo in inspected(collection.sample(SURVEYED, seed)).photos]
         )
-    if classifier and classifier.file:
-        fit = fit or Origin(classifier.file).fit
+    fit = fit and choose("fit", fit, FITS)
     size, bands = checked_size(USUAL_SIDE if resolution is None else resolution), _bands_of(collection)
-    plain = Preprocessing(size, bands, choose("fit", fit or "squash", FITS), None, transform, ladder=True)
     if not classifier:
-        return plain
-    recipe, studied = None if fit else classifier.recipe, classifier.regime is not None
-    return replace(plain, channels=channels_for(classifier, size, bands), recipe=recipe, ladder=studied)
+        return Preprocessing(size, bands, fit or "squash", None, transform, ladder=True)
+    return classifier.preprocessing(size, channels_for(classifier, size, bands), fit, transform)
 
 
 def _labelled(

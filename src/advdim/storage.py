@@ -61,6 +61,15 @@ def read_text(path: Path) -> str:
     return str(match)
 
 
+def read_json[T](path: Path, kind: type[T]) -> T:
+    """A list or a dict that advdim wrote. It is empty if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return kind()
+    return content if isinstance(content, kind) else kind()
+
+
 def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:KEY_LENGTH]
 

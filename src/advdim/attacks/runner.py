@@ -71,6 +71,7 @@ class Runner:
         self.columns: Columns = {}
         self.distance = torch.full((count,), torch.inf, device=home)
         self.steps = torch.zeros(count, dtype=torch.long, device=home)
+        self.filled = torch.zeros(count, dtype=torch.bool, device=home)  # the rows that `columns` hold
         self.findings = Counter(dict.fromkeys(attacker.diagnosis.findings, count))
         self.spot_check: Counter[str] = Counter()
         self.audit: Audit | None = None  # of these attacks alone
@@ -83,6 +84,12 @@ class Runner:
             with self.attacker.engine.graphs.kept():
                 self.visit(rows, quantiles)
 
+    def go_on_from(self, distance: Tensor, most: int) -> None:
+        """For a job whose parts have run elsewhere, and reached this `distance`. It holds `most` rows."""
+        self.distance, self.chunks.size = distance, min(self.chunks.size, most)
+        with self.attacker.engine.graphs.kept():
+            self.challenge(self.scope.figures.quantiles, self.scope.audit)
+
     def visit(self, rows: Tensor, quantiles: tuple[Quantile, ...]) -> None:
         """At once if the rows fit. Otherwise in parts, and then again those that decide the `quantiles`."""
         chunks = self.chunks
@@ -93,8 +100,11 @@ class Runner:
         for first in range(parts):
             self.visit(rows[first::parts], ())
         if self.audit:  # only the method auto challenges its figures
-            for some in contenders(quantiles, self.distance, chunks.size, Gains(self.audit).largest()):
-                self.visit(some, quantiles)
+            self.challenge(quantiles, self.audit)
+
+    def challenge(self, quantiles: tuple[Quantile, ...], audit: Audit | None) -> None:
+        for some in contenders(quantiles, self.distance, self.chunks.size, Gains(audit).largest()):
+            self.visit(some, quantiles)
 
     def at_once(self, rows: Tensor, quantiles: tuple[Quantile, ...]) -> None:
         figures = replace(
@@ -117,7 +127,7 @@ class Runner:
 
         for name, values in kept.items():
             self.columns[name][improved] = values
-        self.distance[improved] = kept["distance"]
+        self.distance[improved], self.filled[improved] = kept["distance"], True
         self.steps[rows] = self.columns["steps"][rows] = steps
         if first_visit:  # a second counts no image twice
             self.findings.update(results.findings)

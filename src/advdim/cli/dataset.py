@@ -3,10 +3,10 @@ from typing import Any
 from advdim.cli import options as o
 from advdim.cli.declared import options_of
 from advdim.cli.output import print_json, print_table, quietly
-from advdim.settings.common import DatasetSettings
+from advdim.settings.common import Selecting
 
 
-@options_of(DatasetSettings)
+@options_of(Selecting)
 def dataset(images: o.Images, *, json: o.Json = False, verbose: o.Verbose = None, **options: Any) -> None:
     """Export the same photos at each resolution, with one split."""
     about = quietly("export_dataset", images, **options)

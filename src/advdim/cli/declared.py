@@ -44,7 +44,7 @@ def _offered(kind: type[Settings]) -> Iterator[tuple[str, FieldInfo]]:
     for name, field in kind.model_fields.items():
         if isinstance(field.default, Settings):
             yield from ((name + INSIDE + inner, its) for inner, its in _offered(type(field.default)))
-        elif field.description and name not in kind.FIXED:
+        elif field.description:
             yield name, field
 
 

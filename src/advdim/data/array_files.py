@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from advdim import storage
-from advdim.data.collection import SPLITS, Cell, Collection, Photo, with_labels, words
+from advdim.data.collection import Cell, Collection, Photo, split_named_in, with_labels, words
 from advdim.data.pixels import from_stored, has_channels_last, white_of
 from advdim.data.streams import IMAGE_KEYS, LABEL_KEYS, Label, class_of
 from advdim.errors import InputError, first_line
@@ -29,6 +29,10 @@ class Array:
     @property
     def name(self) -> str:
         return Path(self.member or self.path).stem
+
+    @property
+    def split(self) -> str | None:
+        return split_named_in(self.name)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -102,10 +106,6 @@ def _is_named(name: str, keys: Sequence[str]) -> bool:
     return any(word in keys for word in words(name))
 
 
-def _split_of(array: Array) -> str | None:
-    return next((SPLITS[word] for word in words(array.name) if word in SPLITS), None)
-
-
 def _the_one(path: Path, arrays: list[Array], keys: Sequence[str], what: str) -> Array:
     named = [array for array in arrays if _is_named(array.name, keys)] or arrays
     if len(named) > 1:
@@ -116,9 +116,9 @@ def _the_one(path: Path, arrays: list[Array], keys: Sequence[str], what: str) ->
 
 def _listed(path: Path, sets: list[Array], arrays: list[Array]) -> Collection:
     photos, labels = list[Photo](), list[Label]()
-    splits = list(dict.fromkeys(map(_split_of, sets)))
+    splits = list(dict.fromkeys(array.split for array in sets))
     for split in splits:
-        images = _the_one(path, [array for array in sets if _split_of(array) == split], IMAGE_KEYS, "images")
+        images = _the_one(path, [array for array in sets if array.split == split], IMAGE_KEYS, "images")
         count = images.shape[0]
         if len(images.shape) == 3 and has_channels_last(images.shape):
             raise InputError(
@@ -127,7 +127,7 @@ def _listed(path: Path, sets: list[Array], arrays: list[Array]) -> Collection:
         for row in range(count):
             cell = Cell(images, "", row)
             photos.append(Photo(f"{images.name}/{row}", path, split=split if splits[1:] else None, cell=cell))
-        labels += _labels(path, [array for array in arrays if _split_of(array) == split], count)
+        labels += _labels(path, [array for array in arrays if array.split == split], count)
     if not photos:
         raise InputError(f"{path} holds no images.")
     return with_labels(photos, labels, [])

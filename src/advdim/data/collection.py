@@ -137,6 +137,10 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
 
 
+def split_named_in(name: str) -> str | None:
+    return next((SPLITS[word] for word in words(name) if word in SPLITS), None)
+
+
 def collected(photos: list[Photo], skipped: dict[str, str], order: Sequence[str] = ()) -> Collection:
     """A collection in which each class has one spelling: the declared one, or else the most common."""
     if order and {photo.label for photo in photos} <= set(order):  # "A" and "a" may then be two classes

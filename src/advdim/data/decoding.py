@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -136,13 +137,18 @@ def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> Iterator[t
     return attempts(decode, photos, "Decoding")
 
 
-def read_all(
-    photos: Sequence[Photo], preprocessing: Preprocessing, *, floats: bool = False
-) -> tuple[np.ndarray, dict[str, str]]:
-    """The readable photos as (N, C, H, W), and why each of the others is not.
+class Read(NamedTuple):
+    photos: list[Photo]  # the readable ones
+    pixels: np.ndarray  # theirs, as (N, C, H, W)
+    skipped: dict[str, str]  # why each of the others is not
 
-    They are float32 in [0,1], or uint8 if every one is and `floats` are not asked for.
-    """
+    @property
+    def files(self) -> list[str]:
+        return [photo.name for photo in self.photos]
+
+
+def read_all(photos: Sequence[Photo], preprocessing: Preprocessing, *, floats: bool = False) -> Read:
+    """In float32 in [0,1], or in uint8 if every photo is and `floats` are not asked for."""
     images, reasons = np.empty((0, preprocessing.channels, *preprocessing.size), np.uint8), {}
     for place, result in decoded(photos, preprocessing):
         if isinstance(result, str):
@@ -162,7 +168,7 @@ def read_all(
     for row, place in enumerate(readable):  # in place, since there may be no room for a copy
         if row != place:
             images[row] = images[place]
-    return images[: len(readable)], reasons
+    return Read([photos[place] for place in readable], images[: len(readable)], reasons)
 
 
 def _room_for(count: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -4,7 +4,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from advdim.data.collection import SPLITS, UNLABELLED_SPLIT, Collection, Photo, collected, words
+from advdim.data.collection import (
+    SPLITS,
+    UNLABELLED_SPLIT,
+    Collection,
+    Photo,
+    collected,
+    split_named_in,
+    words,
+)
 from advdim.data.label_table import read_table
 from advdim.data.table_formats import TABLE_SUFFIXES, NoImagesNamed
 from advdim.data.walking import Locator, images_under, printable, visible
@@ -94,7 +102,7 @@ def _from_tables(root: Path, folder: Path, label_column: str | None) -> Collecti
             continue
         if table.classes and any(os.path.isfile(photo.path) for photo in table.photos):
             found[path] = table
-    splits = {path: next((SPLITS[w] for w in words(path.stem) if w in SPLITS), None) for path in found}
+    splits = {path: split_named_in(path.stem) for path in found}
     if len(found) > 1 and len(set(splits.values()) - {None}) < len(found):
         names = " and ".join(path.name for path in found)
         raise InputError(f"{folder} holds several label files: {names}. Pass one of them as IMAGES.")

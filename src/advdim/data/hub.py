@@ -19,7 +19,7 @@ from advdim.data.collection import (
     Collection,
     Photo,
     collected,
-    words,
+    split_named_in,
 )
 from advdim.data.label_columns import LABEL_HEADS, ambiguous, same_classes
 from advdim.data.table_formats import head
@@ -96,10 +96,8 @@ def parquet_files(folder: Path) -> list[Path]:
 def list_parquet(source: Path, label_column: str | None) -> Collection:
     parts: dict[str, list[Shard]] = {}
     for path in parquet_files(source) if source.is_dir() else [source]:
-        named = [SPLITS[word] for word in words(str(path.relative_to(source))) if word in SPLITS]
-        parts.setdefault(named[0] if named else "train" if source.is_dir() else "all", []).append(
-            ParquetShard(path)
-        )
+        split = split_named_in(str(path.relative_to(source))) or "train"
+        parts.setdefault(split if source.is_dir() else "all", []).append(ParquetShard(path))
     try:
         return _listed(source, parts, label_column)
     except pa.ArrowException as error:

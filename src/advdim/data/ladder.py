@@ -84,11 +84,8 @@ def _files(
 
 def _outcomes(index: Path, count: int) -> list[dict[str, str]] | None:
     """What decoding found in each photo, if the index is there and whole."""
-    try:
-        outcomes = json.loads(index.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-    return outcomes if isinstance(outcomes, list) and len(outcomes) == count else None
+    outcomes = storage.read_json(index, list)
+    return outcomes if len(outcomes) == count else None
 
 
 def _decoded(photo: Photo, resolutions: Sequence[int], bands: int, fit: str) -> tuple[list[np.ndarray], str]:

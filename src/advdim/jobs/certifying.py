@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch
 
 from advdim.attacks.engine.sizes import largest_chunk
 from advdim.data.collection import Photo
-from advdim.jobs.job import Job, job_folder
+from advdim.data.decoding import Read
+from advdim.jobs.job import ROWS, Job, job_folder
+from advdim.jobs.shards import Shard, shards_of
 from advdim.jobs.workbench import Subject, Workbench
 from advdim.runs.run import write_rows
 from advdim.smoothing.api import ABSTAIN, certificates
@@ -35,40 +38,24 @@ def certify_jobs(
     size = max(LEAST_SHARD, (CPU_DRAWS if subject.device.type == "cpu" else GPU_DRAWS) // smoothing.draws)
     size = min(size, largest_chunk(math.prod(subject.shape), subject.device))
 
-    def job(start: int) -> Job:
-        shard = photos[start : start + size]
+    def certify(its_seed: int, read: Read, folder: Path) -> dict[str, Any]:
+        ready = bench.attacker(subject, len(photos) * smoothing.draws // PASSES_OF_AN_ATTACK + 1)
+        labels, images = subject.labels(read.photos), torch.from_numpy(read.pixels)
+        truth = None if labels is None else torch.from_numpy(labels)
+        found = certificates(ready, images, truth, smoothing, attack=attack, seed=its_seed).to_frame()
+        columns = {
+            "file": read.files,
+            **subject.columns,
+            "label": pd.array([None] * len(found) if labels is None else labels, "Int64"),
+            "prediction": found["prediction"].astype("Int64").mask(found["prediction"] == ABSTAIN),
+            "radius": found["radius"].astype(float) * found["correct"],
+        } | ({"distance": found["distance"].astype(float)} if attack else {})
+        write_rows(folder / ROWS, pd.DataFrame(columns))
+        return {}
 
-        def run(folder: Path) -> dict[str, Any]:
-            pixels, skipped = bench.read(subject, shard, photos[start + size : start + 2 * size])
-            if not (kept := [photo for photo in shard if photo.name not in skipped]):
-                return {"skipped": skipped}
-            ready = bench.attacker(subject, len(photos) * smoothing.draws // PASSES_OF_AN_ATTACK + 1)
-            labels, images = subject.labels(kept), torch.from_numpy(pixels)
-            truth = None if labels is None else torch.from_numpy(labels)
-            found = certificates(ready, images, truth, smoothing, attack=attack, seed=seed + start)
-            frame = found.to_frame()
-            columns = {
-                "file": [photo.name for photo in kept],
-                "model": subject.model,
-                "regime": subject.regime,
-                "resolution": subject.resolution,
-                "label": pd.array([None] * len(kept) if labels is None else labels, "Int64"),
-                "prediction": frame["prediction"].astype("Int64").mask(frame["prediction"] == ABSTAIN),
-                "radius": frame["radius"].astype(float) * frame["correct"],
-            } | ({"distance": frame["distance"].astype(float)} if attack else {})
-            write_rows(folder / "rows.parquet", pd.DataFrame(columns))
-            return {"skipped": skipped}
+    def job(shard: Shard) -> Job:
+        its_seed = seed + shard.start
+        folder = job_folder(work, "certify", *shard.key, repr(smoothing), its_seed, attack)
+        return shard.job("Certify", folder, partial(certify, its_seed), smoothing.draws)
 
-        identity = [(photo.name, photo.digest, subject.outputs.get(photo.label or "")) for photo in shard]
-        return Job(
-            f"Certify: {subject.title}, images {start + 1}-{start + len(shard)}",
-            job_folder(
-                work, "certify", subject.key, subject.title, identity, repr(smoothing), seed + start, attack
-            ),
-            run,
-            subject.needs,
-            len(shard) * smoothing.draws,
-            (subject.model, subject.resolution),
-        )
-
-    return [job(start) for start in range(0, len(photos), size)]
+    return [job(shard) for shard in shards_of(bench, subject, photos, size)]

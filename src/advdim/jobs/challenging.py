@@ -1,54 +1,46 @@
 """The last step of a job in shards: the challenge of its quantiles, on the photos that decide them."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from advdim.attacks.findings import Audit, merged
-from advdim.attacks.strategy.audit import Gains
-from advdim.attacks.strategy.figures import Quantile, contenders
-from advdim.jobs.rows import Batch, reported_quantiles
-
-# Attacks some pairs of a place among these files and a target, which is -1 if there is none.
-type Again = Callable[[Sequence[str], Tensor, tuple[Quantile, ...], Audit | None], Batch]
-ABOUT_THE_PHOTO = ["image", "label", "prediction", "target", "steps", "loose"]
+from advdim.attacks.findings import Audit
+from advdim.attacks.judging.results import Results
+from advdim.attacks.runner import Columns
+from advdim.attacks.strategy.stages import Scope
+from advdim.data.collection import Photo
+from advdim.errors import InputError
+from advdim.jobs.rows import Attacks, as_table, reported_quantiles
 
 
 def challenge_rows(
-    rows: pd.DataFrame,
-    earlier: Audit | None,
-    most: int,
-    again: Again,
-    example: Callable[[str, int | None], Path],
-) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """All `rows` of the job, with what `again` improved, and the job's notes. It takes `most` rows at a time.
-
-    A saved `example` is kept only if its row was improved.
-    """
-    rows, audit, loose = rows.copy(), None, bool(rows["loose"].any())
+    attacks: Attacks, photos: Sequence[Photo], rows: pd.DataFrame, earlier: Audit | None, most: int
+) -> tuple[pd.DataFrame, Audit | None]:
+    """All `rows` of the job with what was gained, and the audit of that. It holds `most` rows at a time."""
+    attacks = replace(attacks, recipe=replace(attacks.recipe, pgd=None))  # which would find the same again
+    by_name = {photo.name: photo for photo in photos}
     target, prediction = _integers(rows["target"].fillna(-1)), _integers(rows["prediction"])
     quantiles = reported_quantiles(target, _integers(rows["label"].fillna(rows["prediction"])), prediction)
-    distance = torch.tensor(rows["distance"].to_numpy(), dtype=torch.float32)
-    for some in contenders(quantiles, distance, most, Gains(earlier).largest()):
-        old = rows.iloc[some.numpy()]
-        places, files = pd.factorize(old["file"])
-        pairs = torch.stack([torch.tensor(places), target[some]], 1)
-        batch = again(list(files), pairs, tuple(q.among(some, distance) for q in quantiles), audit or earlier)
-        audit, loose = merged(audit, batch.notes["audit"]), loose or bool(batch.rows["loose"].any())
 
-        new = batch.rows.set_index(old.index)
-        better = new["distance"] < old["distance"]
-        for column in new.columns.difference(ABOUT_THE_PHOTO):
-            rows.loc[new.index[better], column] = new.loc[better, column]
-        rows.loc[old.index, "steps"] += new["steps"]
-        distance[some] = torch.tensor(rows.loc[old.index, "distance"].to_numpy(), dtype=torch.float32)
-        for file, goal in old.loc[~better, ["file", "target"]].itertuples(index=False):
-            example(file, None if pd.isna(goal) else goal).unlink(missing_ok=True)
-    return rows.assign(loose=loose), {"audit": audit}
+    def attack(some: Tensor, known: Tensor, scope: Scope) -> tuple[Results, Columns]:
+        places, files = pd.factorize(rows["file"].iloc[some.numpy()])
+        read = attacks.subject.read([by_name[file] for file in files])
+        if read.skipped:
+            raise InputError(f"{next(iter(read.skipped))} could be read at first, and now cannot.")
+        return attacks.chunk(attacks.clean(read), torch.tensor(places), target[some], known, scope)
+
+    runner = attacks.runner(attack, len(rows), quantiles, earlier)
+    runner.go_on_from(torch.tensor(rows["distance"].to_numpy(), dtype=torch.float32), most)
+    gained = as_table({name: values[runner.filled] for name, values in runner.columns.items()})
+    gained.index = rows.index[runner.filled.numpy()]
+    updated = rows.copy()
+    for column in gained:
+        updated.loc[gained.index, column] = gained[column]
+    steps, loose = rows["steps"] + runner.steps.numpy(), runner.loose or rows["loose"].any()
+    return updated.assign(steps=steps, loose=loose), runner.audit
 
 
 def _integers(column: pd.Series) -> Tensor:

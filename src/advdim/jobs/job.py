@@ -16,13 +16,15 @@ from advdim.runs.run import REVISIONS
 
 PROGRESS = "progress.pt"  # where a long job keeps its state until it is done
 RECORD = "done.json"  # its notes, the digest of each of its files, and the stamp of each job that it needs
+ROWS = "rows.parquet"
+type Work = Callable[[Path], dict[str, Any]]  # writes a job's files into its folder, and returns its notes
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
     folder: Path
-    work: Callable[[Path], dict[str, Any]]  # writes its files into the folder and returns its notes
+    work: Work
     needs: tuple["Job", ...] = ()
     cost: float = 1.0  # in gradients of one image
     subject: tuple[str, int] | None = None  # the backbone and resolution that those gradients go through
@@ -77,12 +79,7 @@ class Job:
 
 
 def _record(folder: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
-    try:
-        record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):
-        return {}
-    return record if isinstance(record, dict) else {}
+    return storage.read_json(folder / RECORD, dict)
 
 
 def _erase(folder: Path) -> None:

@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from advdim import storage
-from advdim.jobs.attacking import example_name
+from advdim.data.collection import Photo
 from advdim.jobs.job import Job
 from advdim.jobs.workbench import Subject
 from advdim.runs.run import replace_outputs
@@ -47,20 +48,27 @@ def publish_examples(
     by_name = {
         path.name: path for job in jobs if job.done for path in (job.folder / "examples").glob("[!.]*")
     }
-    files = list(by_name.values())
-    replace_outputs(folder, "examples", [publish(path, folder / "examples" / path.name) for path in files])
+    files = [publish(path, folder / "examples" / name) for name, path in by_name.items()]
+    replace_outputs(folder, "examples", files)
     if not files or not len(rows):
         return rows
-    saved, by_title = (
-        set(by_name),
-        {(s.model, s.regime, s.resolution, s.seed): s for s in subjects},
+    by_network = {(s.model, s.regime, s.resolution, s.seed): s for s in subjects}
+
+    def example(row: dict[Any, Any]) -> str | None:
+        seed, target = (None if pd.isna(row.get(key)) else row[key] for key in ("seed", "target"))
+        subject = by_network[row["model"], row["regime"], row["resolution"], seed]
+        name = subject.example_name(row["file"], target)
+        return f"examples/{name}" if name in by_name else None
+
+    return rows.assign(example=[example(row) for row in rows.to_dict("records")])
+
+
+def skipped_by(jobs: Iterable[Job]) -> dict[str, str]:
+    """Why each photo that these shards left out could not be read."""
+    return {name: why for job in jobs if job.done for name, why in job.notes["skipped"].items()}
+
+
+def split_table(photos: Iterable[Photo]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"file": p.name, "label": p.label, "split": p.split, "digest": p.digest} for p in photos
     )
-    names = [
-        example_name(
-            r["file"],
-            by_title[r["model"], r["regime"], r["resolution"], None if pd.isna(r.get("seed")) else r["seed"]],
-            None if pd.isna(r["target"]) else r["target"],
-        )
-        for r in rows.to_dict("records")
-    ]
-    return rows.assign(example=[f"examples/{name}" if name in saved else None for name in names])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,19 +21,23 @@ from advdim.attacks.findings import Audit
 from advdim.attacks.inputs import as_float, check_logits
 from advdim.attacks.judging.results import Results
 from advdim.attacks.rowwise import pick
-from advdim.attacks.runner import Columns, Runner
+from advdim.attacks.runner import AttackRows, Columns, Runner
 from advdim.attacks.strategy.figures import Figures, Quantile
 from advdim.attacks.strategy.stages import Scope
 from advdim.bounds.budget import CUSTOMARY, LEVELS, WRONG
 from advdim.bounds.quantile import RATE, RATES
 from advdim.data.codec import through_jpeg
+from advdim.data.decoding import Read
 from advdim.data.pixels import as_levels, from_stored
 from advdim.data.saving import save_exactly
 from advdim.data.viewing import COLORS
 from advdim.errors import InputError
+from advdim.jobs.workbench import Subject
 from advdim.runs.run import SURVIVAL_QUALITY
 
 RISK_MSES = [10.0**power for power in range(-12, 1)]  # at which a report's table of risks gives accuracy
+# The columns in which a tensor's -1 stands for no value, and their types in a table.
+OPTIONAL = {"label": "Int64", "target": "Int64", "fooled_as": "Int64", "survives_jpeg": "boolean"}
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class AttackSet:
 
 @dataclass
 class Batch:
-    rows: pd.DataFrame  # its column `image` is the place in the batch
+    rows: pd.DataFrame
     notes: dict[str, Any]
     examples: dict[int, np.ndarray]  # untargeted, by place in the batch, for the gallery
 
@@ -104,73 +108,97 @@ def reported_quantiles(target: Tensor, truth: Tensor, prediction: Tensor) -> tup
     return tuple(quantile for quantile in quantiles if quantile.members.any())
 
 
+class Clean(NamedTuple):
+    """Images before any attack, on the host."""
+
+    files: list[str]
+    images: Tensor
+    logits: Tensor
+    truth: Tensor  # the label, or without one the prediction
+
+
+@dataclass(frozen=True)
+class Attacks:
+    """How a job attacks the photos of its subject."""
+
+    subject: Subject
+    attacker: Attacker
+    recipe: AttackSet
+    examples: Path | None = None  # their folder, if they are saved
+    oracle: Callable[[Tensor], Any] | None = None
+
+    def clean(self, read: Read) -> Clean:
+        images, labels = torch.from_numpy(read.pixels), self.subject.labels(read.photos)
+        logits = check_logits(self.attacker.clean_logits(images), read.files)
+        truth = logits.argmax(1) if labels is None else torch.from_numpy(labels)
+        return Clean(read.files, images, logits, truth)
+
+    def runner(
+        self, attack: AttackRows, count: int, quantiles: tuple[Quantile, ...], audit: Audit | None
+    ) -> Runner:
+        """`audit` is that of an earlier part of the job."""
+        figures = replace(self.recipe.figures(self.attacker.probe[0].numel()), quantiles=quantiles)
+        scope = Scope(self.recipe.effort, figures, audit, spot_check=True)
+        return Runner(self.attacker, attack, count, scope, torch.device("cpu"))
+
+    def chunk(
+        self, clean: Clean, places: Tensor, target: Tensor, known: Tensor, scope: Scope
+    ) -> tuple[Results, Columns]:
+        """Attack the image at each of `places` toward its `target`, which is -1 if there is none."""
+        device = self.attacker.device
+        given = (values.to(device) for values in (clean.logits[places], clean.truth[places], target))
+        x = as_float(clean.images[places], device)
+        columns, main, grid = _attack_chunk(self.attacker, self.recipe, scope, self.oracle, x, *given)
+        if self.examples and grid:
+            paths = [
+                self.examples / self.subject.example_name(clean.files[place], None if goal < 0 else goal)
+                for place, goal in zip(places.tolist(), target.tolist(), strict=True)
+            ]
+            _save(self.attacker, grid, paths, columns["distance"] <= known.to(device))
+        return main, columns
+
+
 def attack_batch(
-    attacker: Attacker,
-    pixels: np.ndarray,
-    labels: np.ndarray | None,
-    recipe: AttackSet,
-    *,
-    names: Sequence[str] | None = None,
-    pairs: Tensor | None = None,
-    quantiles: tuple[Quantile, ...] | None = None,
-    audit: Audit | None = None,
-    keep_examples: int = 0,
-    save_as: Callable[[int, int | None], Path] | None = None,
-    oracle: Callable[[Tensor], Any] | None = None,
+    attacks: Attacks, read: Read, *, whole: bool = True, audit: Audit | None = None, keep_examples: int = 0
 ) -> Batch:
     """All of a batch's attacks, toward every target, go through the engine as one queue.
 
-    `pairs`, (attacks, 2), chooses some of them by image and target. Without `quantiles`, they are their whole
-    job. `audit` is that of an earlier part of the job.
+    Only a `whole` job knows its quantiles.
     """
-    device, images = attacker.device, torch.from_numpy(pixels)
-    logits = check_logits(attacker.clean_logits(images), names or range(len(images)))
-    prediction = logits.argmax(1)
-    truth = prediction if labels is None else torch.from_numpy(labels)
-    if pairs is None:
-        goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), dtype=torch.long)
-        pairs = torch.cartesian_prod(torch.arange(len(images)), goals)
-        pairs = pairs[pairs[:, 1] != truth[pairs[:, 0]]]
-    image, target = pairs.T
-    about = {"image": image, "label": truth[image], "prediction": prediction[image], "target": target}
-    if quantiles is None and recipe.least:
-        quantiles = reported_quantiles(target, about["label"], about["prediction"])
-    figures = replace(recipe.figures(images[0].numel()), quantiles=quantiles or ())
+    recipe, clean = attacks.recipe, attacks.clean(read)
+    goals = torch.tensor([-1] * recipe.untargeted + list(recipe.targets), dtype=torch.long)
+    pairs = torch.cartesian_prod(torch.arange(len(clean.images)), goals)
+    image, target = pairs[pairs[:, 1] != clean.truth[pairs[:, 0]]].T
+    truth, prediction = clean.truth[image], clean.logits.argmax(1)[image]
     examples: dict[int, np.ndarray] = {}
 
     def attack(rows: Tensor, known: Tensor, scope: Scope) -> tuple[Results, Columns]:
         places = image[rows]
-        given = (values.to(device) for values in (logits[places], truth[places], target[rows]))
-        x = as_float(images[places], device)
-        columns, main, grid = _attack_chunk(attacker, recipe, scope, oracle, x, *given)
+        main, columns = attacks.chunk(clean, places, target[rows], known, scope)
         distance = columns["distance"].cpu()
-        better = distance <= known
-        if save_as and grid:
-            paths = [save_as(place, None if goal < 0 else goal) for place, goal in pairs[rows].tolist()]
-            _save(attacker, grid, paths, better.to(device))
-        shown = better & (target[rows] < 0) & (distance > 0) & distance.isfinite()
+        shown = (distance <= known) & (target[rows] < 0) & (distance > 0) & distance.isfinite()
         for row in shown.nonzero()[:, 0].tolist():
             if len(examples) < keep_examples or int(places[row]) in examples:
                 examples[int(places[row])] = main.examples[row].cpu().numpy()
         return main, columns
 
-    scope = Scope(recipe.effort, figures, audit, spot_check=True)
-    runner = Runner(attacker, attack, len(pairs), scope, images.device)
+    quantiles = reported_quantiles(target, truth, prediction) if whole and recipe.least else ()
+    runner = attacks.runner(attack, len(image), quantiles, audit)
     runner.run()
+    figures = runner.scope.figures
     challenged = [*figures.budgets, *figures.customary] if recipe.method == "auto" else []
     notes = {"findings": dict(runner.findings), "audit": runner.audit, "challenged": challenged}
-    table = _table(about | runner.columns, labelled=labels is not None).assign(loose=runner.loose)
-    return Batch(table, notes | runner.spot_check, examples)
+    label = truth if attacks.subject.outputs else torch.full_like(truth, -1)
+    table = as_table({"label": label, "prediction": prediction, "target": target} | runner.columns)
+    table.insert(0, "file", [clean.files[place] for place in image.tolist()])
+    return Batch(table.assign(loose=runner.loose), notes | runner.spot_check, examples)
 
 
-def _table(columns: Columns, *, labelled: bool) -> pd.DataFrame:
-    """A tensor marks a missing whole number as -1, and a table as missing."""
+def as_table(columns: Columns) -> pd.DataFrame:
     table = pd.DataFrame({name: values.numpy() for name, values in columns.items()})
     table = table.astype({name: float for name in table if name.startswith(("mse", "distance"))})
-    for name, kind in {"target": "Int64", "fooled_as": "Int64", "survives_jpeg": "boolean"}.items():
-        if name in table:
-            table[name] = table[name].astype("Int64").mask(table[name] < 0).astype(kind)
-    table["label"] = table["label"].astype("Int64").mask(np.full(len(table), not labelled))
+    for name in OPTIONAL.keys() & set(table):
+        table[name] = table[name].astype("Int64").mask(table[name] < 0).astype(OPTIONAL[name])
     return table
 
 

@@ -29,8 +29,8 @@ def thumbnails(
         )
         wanted = set(own["file"]) - pictures.keys()
         if some := [photo for photo in photos if photo.name in wanted]:
-            pixels, skipped = subject.read(some)
-            pictures |= zip((p.name for p in some if p.name not in skipped), map(_png, pixels), strict=True)
+            read = subject.read(some)
+            pictures |= zip(read.files, map(_png, read.pixels), strict=True)
     return pd.DataFrame(list(pictures.items()), columns=["file", "png"])
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from advdim.models.contract import Classifier
 from advdim.models.defenses import behind
 from advdim.models.denoiser import DnCNN
 from advdim.models.jpeg import JPEG
+from advdim.models.origin import Origin
 from advdim.models.own_code import Code, own_backbone, own_defense, sketch
 from advdim.models.weights import load_into, read_weights, unreadable, without_architecture
 
@@ -34,13 +35,17 @@ def write_tensors(path: Path, state: dict[str, Tensor], metadata: dict[str, str]
     )
 
 
-def weights_digest(model: torch.nn.Module) -> str:
-    """Of its parameters and buffers, whatever file or device they came from."""
+def digests_of(tensors: Iterable[Any]) -> list[str]:
+    """Of their values, whatever file or device they came from. A state dict may hold other things too."""
     digests = []
-    for tensor in filter(torch.is_tensor, model.state_dict().values()):
+    for tensor in filter(torch.is_tensor, tensors):
         values = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().contiguous()
         digests.append(storage.digest_of_bytes(values.flatten().view(torch.uint8).numpy().tobytes()))
-    return storage.key_of(digests)
+    return digests
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    return storage.key_of(digests_of(model.state_dict().values()))
 
 
 def save_checkpoint(
@@ -143,5 +148,5 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
                 f"With {' and '.join(one.name for one in code)}, {path} does not give the outputs that it "
                 f"gave after training. Name {','.join(needed.values())} as it was then."
             )
-    model.regime = about.get("regime")
+    model.regime, model.fit = Origin(path).regime, Origin(path).fit
     return model.eval()

@@ -13,15 +13,16 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from advdim.data.preprocessing import Preprocessing, Size
 from advdim.errors import InputError
 
 type Model = Callable[[Tensor], Any]
 type Logits = Callable[[Tensor], Tensor]
-type Size = tuple[int, int]  # height, width
 type Resolution = int | Size
 type Preprocess = Callable[[Image.Image, Size], np.ndarray]  # to (C, H, W) in uint8; see recipes.py
 
-DESCRIPTION = ("classes", "resolution", "channels", "recipe", "notes", "regime", "architecture", "file")
+DESCRIPTION = {"classes", "resolution", "channels", "recipe", "fit"}
+DESCRIPTION |= {"notes", "regime", "architecture", "file"}
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")  # their modules register all that they call
 
 
@@ -94,9 +95,9 @@ class Levels(Rounded):
 class Classifier(nn.Module):
     """A network behind its preprocessing, with what is known of its classes and its input.
 
-    `recipe` makes its input from a photo. `notes` are sentences for the report. `regime` is how a study
-    trained it. `architecture` is the name under which a library builds the network, such as "timm:resnet18".
-    `file` holds its weights, and may know the photos that it was trained on.
+    `recipe` makes its input from a photo. `notes` are sentences for the report. `regime` and `fit` are how a
+    study trained it. `architecture` is the name under which a library builds the network, such as
+    "timm:resnet18". `file` holds its weights, and may know the photos that it was trained on.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class Classifier(nn.Module):
         resolution: Resolution | None = None,
         channels: int = 3,
         recipe: Preprocess | None = None,
+        fit: str | None = None,
         notes: Sequence[str] = (),
         regime: str | None = None,
         architecture: str | None = None,
@@ -120,6 +122,7 @@ class Classifier(nn.Module):
         self.resolution = resolution
         self.channels = channels
         self.recipe = recipe
+        self.fit = fit
         self.notes = list(notes)
         self.regime = regime
         self.architecture = architecture
@@ -129,6 +132,14 @@ class Classifier(nn.Module):
         """The same description, with other layers in front, or with another network."""
         described = {name: getattr(self, name) for name in DESCRIPTION}
         return Classifier(self.network if network is None else network, before, **described)
+
+    def preprocessing(
+        self, size: Size, channels: int, fit: str | None = None, transform: Callable[[Any], Any] | None = None
+    ) -> Preprocessing:
+        """How a photo becomes its input. The user's `fit` or `transform` replaces its own way."""
+        fit = fit or self.fit
+        recipe = None if fit else self.recipe
+        return Preprocessing(size, channels, fit or "squash", recipe, transform, ladder=bool(self.regime))
 
     def forward(self, images: Tensor) -> Tensor:
         return scores_of(self.network(self.before(images)))

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from advdim import limits
 from advdim.data.pixels import has_channels_last
+from advdim.data.preprocessing import Size
 from advdim.errors import InputError
-from advdim.models.contract import Classifier, Model, Resize, Resolution, Size, resolution_of, size_of
+from advdim.models.contract import Classifier, Model, Resize, Resolution, resolution_of, size_of
 
 CHANNELS = (1, 3)
 SQUASHES: dict[str, Callable[[], nn.Module]] = {

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from advdim.data.preprocessing import checked_size
 from advdim.errors import InputError, import_extra
-from advdim.limits import check_resolution
 from advdim.models.adapters import as_classifier as as_classifier
 from advdim.models.checkpoint import load_checkpoint, needs_code
 from advdim.models.contract import Classifier, Resolution, resolution_of
@@ -161,9 +159,4 @@ def _checked_names(classes: Sequence[str] | None) -> list[str] | None:
 
 
 def _checked_resolution(resolution: int | Sequence[int] | None) -> Resolution | None:
-    if resolution is None:
-        return None
-    sides = np.atleast_1d(resolution)
-    if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (2,)) or sides.min() < 1:
-        raise InputError(f"Expected the resolution in pixels, or (height, width); got {resolution!r}.")
-    return resolution_of([check_resolution(int(side)) for side in (sides[0], sides[-1])])
+    return None if resolution is None else resolution_of(checked_size(resolution))

@@ -16,9 +16,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from advdim.data.preprocessing import planes, resized
+from advdim.data.preprocessing import Size, planes, resized
 from advdim.errors import InputError
-from advdim.models.contract import Size
 
 
 def _with_channels(image: Image.Image, channels: int) -> Image.Image:

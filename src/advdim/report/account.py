@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section, Table
 from advdim.report.formats import fixed, network_title, text
 from advdim.report.pictures import ladder_figure
 from advdim.runs.run import Run
@@ -58,7 +58,7 @@ def data(run: Run) -> Section:
         words += " They have no labels, so the model's own predictions were attacked."
     for resolution, count in about.get("upsampled", {}).items():
         words += f" {count} were smaller than {resolution} px and were enlarged." * bool(count)
-    blocks: list[str | Table | Plot] = [words, _preprocessing(about, settings)]
+    blocks: list[Block] = [words, _preprocessing(about, settings)]
     blocks += [" ".join(about["notes"])] if about.get("notes") else []
     if "counts" in about:
         side = about["short_side"]
@@ -124,7 +124,7 @@ def _training(networks: list[dict[str, Any]], seed: int) -> Table:
 def method(run: Run) -> Section:
     summary, settings = run.summary, run.summary["settings"]
     networks = summary.get("networks", [])
-    blocks: list[str | Table | Plot] = []
+    blocks: list[Block] = []
     if networks:
         blocks.append(
             f"The attack is {ATTACKS.get(settings['method'], 'one that the user supplied')}. Distortion is "

@@ -15,7 +15,7 @@ from advdim.bounds.budget import CUSTOMARY
 from advdim.plots import style
 from advdim.plots.accuracy import ACROSS, Curve, accuracy_figure, budget_grid, draw_accuracy
 from advdim.report import formats
-from advdim.report.blocks import Cell, Plot, Section, Table
+from advdim.report.blocks import Block, Cell, Plot, Section, Table
 from advdim.report.challenges import challenged, left_out
 from advdim.report.formats import figure, figures, with_mark
 from advdim.runs.run import Run
@@ -126,9 +126,7 @@ def section(run: Run, table: pd.DataFrame, *, folded: bool) -> Section:
     if calls.is_random(rows):
         caption += " A random model counts with the chance that one call is right, and not by a vote."
     dots = list(budgets.values()) if asked else []
-    blocks: list[str | Table | Plot] = [
-        Plot("accuracy", with_mark(caption, rows), partial(_figure, rows, norm, dots))
-    ]
+    blocks: list[Block] = [Plot("accuracy", with_mark(caption, rows), partial(_figure, rows, norm, dots))]
     if budgets:
         shares = _table(rows, table, norm, budgets, bool(asked))
         blocks.append(replace(shares, folded=folded or shares.folded))

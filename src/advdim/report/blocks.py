@@ -31,10 +31,13 @@ class Plot:
     draw: Callable[[], Figure]
 
 
+type Block = str | Table | Plot
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: list[str | Table | Plot]
+    blocks: list[Block]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from advdim.bounds.budget import robust_share
 from advdim.plots import style
 from advdim.plots.accuracy import ACROSS, Curve, budget_grid, draw_accuracy
 from advdim.report import formats
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section, Table
 from advdim.report.formats import interval, listing, percent
 from advdim.smoothing.sampling import ceiling, ceiling_sentence
 from advdim.smoothing.settings import Smoothing
@@ -96,7 +96,7 @@ def section(rows: pd.DataFrame, table: pd.DataFrame, summary: dict[str, Any]) ->
     )
     columns = formats.network_columns(table) | {"L2 radius": formats.fixed("eps")}
     columns |= {"Certified": _certified, "Attacked": interval("attacked", ".1%")}
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         words,
         Plot("certified", caption, partial(_figure, rows, f"{measure}, smoothed", ceiling(smoothing))),
         Table(

@@ -2,7 +2,7 @@
 
 from advdim.attacks.findings import FINDINGS, audit_sentence
 from advdim.report.account import plain_table
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Section
 from advdim.report.formats import network_title
 from advdim.runs.run import Run
 
@@ -21,7 +21,7 @@ def checks(run: Run) -> Section:
         for n in networks
         for name, count in n["findings"].items()
     ]
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         "Every distance is that of an example that fooled the model itself in float32, with a margin. It "
         "is an upper bound: a better attack can only lower it. An image that was not fooled has an "
         "infinite distance and stays in every count."

@@ -13,7 +13,7 @@ from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import first_seed, seed_count
 from advdim.plots import style
 from advdim.report import formats
-from advdim.report.blocks import Cell, Plot, Section, Table
+from advdim.report.blocks import Block, Cell, Plot, Section, Table
 from advdim.report.formats import SIZE_NAMES, network_columns, text, with_mark
 from advdim.report.pictures import fragile_figure
 from advdim.runs.run import Run
@@ -89,7 +89,7 @@ def sections(run: Run, leaders: pd.DataFrame, names: Names, budgets: dict[str, f
     table = _named(class_table(rows, norm, budgets), names, "class", "becomes")
     known = table.merge(leaders[curves.NETWORK]).query("photos >= @LEAST_PHOTOS")
     known = known[known.groupby(curves.NETWORK)["class"].transform("size") > 1]
-    labelled, blocks = rows["label"].notna().all(), list[str | Table | Plot]()
+    labelled, blocks = rows["label"].notna().all(), list[Block]()
     for network, classes in curves.networks(known):
         one = table.groupby(curves.NETWORK).ngroups == 1
         blocks.append(
@@ -137,7 +137,7 @@ def _fragile(rows: pd.DataFrame, names: Names, norm: str, thumbnails: pd.DataFra
     caption += ", with its first seed" * (seed_count(rows) > 1)
     if rows["label"].notna().all():
         caption += ", among those classified correctly. Look at them for ambiguous subjects and wrong labels"
-    blocks: list[str | Table | Plot] = [Table("fragile", f"{caption}.", table, columns)]
+    blocks: list[Block] = [Table("fragile", f"{caption}.", table, columns)]
     if thumbnails is not None and len(shown := table.merge(thumbnails)):
         words = "The most fragile first, unchanged, each with its class and what that becomes."
         blocks.insert(0, Plot("fragile", with_mark(words, shown), partial(fragile_figure, shown)))

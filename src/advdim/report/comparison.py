@@ -14,7 +14,7 @@ from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.errors import InputError
 from advdim.plots import style
 from advdim.report import formats
-from advdim.report.blocks import Cell, Plot, Report, Section, Table
+from advdim.report.blocks import Block, Cell, Plot, Report, Section, Table
 from advdim.report.formats import accuracy, distance, figures, interval, percent, text, with_mark
 from advdim.runs import pairing
 from advdim.runs.run import Run
@@ -169,7 +169,7 @@ def report(run: Run) -> Report:
     )
     shared = {"Photos": text("photos"), "Change": interval("accuracy_change", ".1%")}
     paired = {"Photos": text("pairs"), figure: _against(lambda side: _distance(side[1:], side))}
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         Table(
             "accuracy",
             "Accuracy on the photos that both runs have, and the figure in each run's own report.",

@@ -11,13 +11,11 @@ from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.scaling import scaling_table
 from advdim.errors import InputError
 from advdim.report import formats, localization, paper, scaling, untargeted
-from advdim.report.blocks import Plot, Report, Section, Table
+from advdim.report.blocks import Block, Report, Section, Table
 from advdim.report.formats import fixed, text
 from advdim.report.robustness import picks_of
 from advdim.runs import pairing
 from advdim.runs.run import Run
-
-Block = str | Table | Plot
 
 
 def are_of_different_data(runs: list[Run]) -> bool:

@@ -16,7 +16,7 @@ from advdim.analysis.seeds import as_columns, resampled_over_seeds, seed_count
 from advdim.bounds.quantile import Estimate
 from advdim.plots import style
 from advdim.report import formats
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section, Table
 from advdim.report.formats import accuracy, distance_interval, interval, percent, text, with_mark
 from advdim.report.scaling import EXPONENT, plot_series
 from advdim.report.seeds import coverage
@@ -152,7 +152,7 @@ def section(run: Run) -> tuple[Section, pd.DataFrame]:
     table = table.assign(
         title=table["regime"].map(TITLES), place=table["regime"].map(list(TITLES).index)
     ).sort_values(["place", "resolution"])
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         Plot(
             "controls",
             with_mark(

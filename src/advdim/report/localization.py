@@ -12,11 +12,9 @@ from advdim.analysis.loose import is_loose, marked
 from advdim.bounds.quantile import quantile
 from advdim.plots import style
 from advdim.report import account, formats
-from advdim.report.blocks import Cell, Plot, Report, Section, Table
+from advdim.report.blocks import Block, Cell, Plot, Report, Section, Table
 from advdim.report.formats import distance, fixed, percent, text, with_mark
 from advdim.runs.run import Run
-
-Block = str | Table | Plot
 
 
 def estimates(rows: pd.DataFrame) -> pd.DataFrame:

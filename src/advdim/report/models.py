@@ -10,7 +10,7 @@ from advdim.analysis.curves import NETWORK
 from advdim.analysis.loose import is_loose, marked
 from advdim.report import formats
 from advdim.report.accuracy import budget_columns
-from advdim.report.blocks import Cell, Plot, Section, Table
+from advdim.report.blocks import Block, Cell, Section, Table
 from advdim.report.formats import SIZE_NAMES, figure, interval, text
 from advdim.runs.run import Run
 
@@ -39,7 +39,7 @@ def overview(table: pd.DataFrame, paired: pd.DataFrame, norm: str, budgets: dict
 
 
 def section(summary: Table, paired: pd.DataFrame, budgets: dict[str, float]) -> Section:
-    blocks: list[str | Table | Plot] = [summary]
+    blocks: list[Block] = [summary]
     if len(paired):
         columns = {"Model": text("model"), "px": text("resolution"), "Photos": text("photos")}
         if paired["accuracy_change"].notna().any():
@@ -86,7 +86,7 @@ def merged(parts: dict[str, Section | None]) -> list[Section]:
     if len(parts) == 1 or not made:
         return list(made.values())
 
-    def content(block: str | Table | Plot) -> object:
+    def content(block: Block) -> object:
         return (block.name, block.caption, block.data.to_csv()) if isinstance(block, Table) else block
 
     counts = Counter(content(block) for own in made.values() for block in own.blocks)

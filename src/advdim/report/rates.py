@@ -13,7 +13,7 @@ from advdim.analysis.loose import is_loose, marked
 from advdim.analysis.seeds import each_seed, per_seed, quantile_over_seeds, seed_count
 from advdim.bounds.quantile import show
 from advdim.plots import style
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section
 from advdim.report.formats import with_mark
 from advdim.settings.typed import NORM_NAMES
 
@@ -67,7 +67,7 @@ def section(rows: pd.DataFrame, statements: list[str], norm: str) -> Section:
     bands = "Bands are exact 95% intervals."
     if seed_count(rows) > 1:
         bands = "Thin lines are the seeds. Bands are 95% intervals of their mean, for the choice of images."
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         " ".join(
             [
                 *filter(None, statements),

@@ -30,7 +30,7 @@ from advdim.report import (
     targeted,
     untargeted,
 )
-from advdim.report.blocks import Plot, Report, Section, Table
+from advdim.report.blocks import Block, Plot, Report, Section, Table
 from advdim.report.challenges import challenged
 from advdim.report.checks import checks
 from advdim.report.formats import listing, with_mark
@@ -161,7 +161,7 @@ def _of_study(run: Run, best: pd.DataFrame, picked: pd.DataFrame) -> tuple[list[
 
 def _as_in_the_paper(best: pd.DataFrame, overheads: list[pd.DataFrame], *, with_rates: bool) -> Section:
     """With one network at each resolution, the page's first curves are the paper's already."""
-    blocks: list[str | Table | Plot] = [*paper.rate_plots({"": best})] if with_rates else []
+    blocks: list[Block] = [*paper.rate_plots({"": best})] if with_rates else []
     for overhead in overheads:
         if len(own := overhead.merge(best[curves.NETWORK].drop_duplicates())):
             blocks.append(paper.overhead_grid({"": own}))

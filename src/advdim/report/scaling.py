@@ -11,7 +11,7 @@ from advdim.analysis.loose import is_loose, marked
 from advdim.bounds.quantile import LEAST_FOR_INTERVAL
 from advdim.plots import style
 from advdim.report import formats
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section, Table
 from advdim.report.formats import interval, network_columns, text, with_mark
 
 EXPONENT = formats.figure(interval("exponent", ".2f"))
@@ -85,7 +85,7 @@ def sections(table: pd.DataFrame, scaling: pd.DataFrame) -> list[Section]:
         "Slope of ln MSE90 on ln n, with a 95% bootstrap interval paired by image. At -1 the L2 radius "
         f"is constant, and at 0 the MSE is. {covered}"
     )
-    blocks: list[str | Table | Plot] = [*filter(None, [sentence(scaling)])]
+    blocks: list[Block] = [*filter(None, [sentence(scaling)])]
     sound = table[~table["at_chance"]]
     if np.isfinite(sound["mse90"]).any():
         words = (

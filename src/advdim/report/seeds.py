@@ -8,7 +8,7 @@ from advdim.analysis import curves
 from advdim.analysis.regimes import regime_tables
 from advdim.analysis.seeds import each_seed, seed_count
 from advdim.report import formats
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Section, Table
 from advdim.report.formats import (
     distance_interval,
     figure,
@@ -56,9 +56,7 @@ def _regimes(rungs: pd.DataFrame, slopes: pd.DataFrame, covered: str) -> Section
         f"Each regime against {against}, with 95% intervals paired by image and seed. A ratio above 1 is "
         f"more robust. {covered}"
     )
-    blocks: list[str | Table | Plot] = [
-        Table("regimes", caption, rungs, names | {"px": text("resolution")} | changes)
-    ]
+    blocks: list[Block] = [Table("regimes", caption, rungs, names | {"px": text("resolution")} | changes)]
     if len(slopes):
         caption = f"Each regime's exponent minus that of {against}. Above 0, its MSE90 falls more slowly."
         columns = names | {"Difference": figure(interval("exponent_change", ".2f"))}

@@ -13,7 +13,7 @@ from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.analysis.targeted import pools
 from advdim.bounds.quantile import quantile
 from advdim.report import account, formats
-from advdim.report.blocks import Cell, Plot, Report, Section, Table
+from advdim.report.blocks import Block, Cell, Plot, Report, Section, Table
 from advdim.report.checks import checks
 from advdim.report.formats import figures, fixed, interval, number, percent, text, with_mark
 from advdim.report.subspace_figures import (
@@ -32,7 +32,6 @@ IN_THE_BOX = (
     "the subspace can steer around, no example may exist; the theory ignores that."
 )
 LEAD = {"px": text("resolution"), "Subspace": text("family"), "k": text("k")}
-Block = str | Table | Plot
 
 
 def _radius(column: str) -> Cell:

@@ -16,7 +16,7 @@ from advdim.analysis.loose import is_loose, loose_column, marked
 from advdim.bounds.quantile import show
 from advdim.plots import style
 from advdim.report import formats
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section, Table
 from advdim.report.formats import (
     distance,
     distance_interval,
@@ -225,7 +225,7 @@ def section(rows: pd.DataFrame, best: pd.DataFrame, names: Sequence[str]) -> tup
     risks, targets, pairs = _by_class(rows, overhead, names)
     best = best.merge(overhead[curves.NETWORK].drop_duplicates())
     plots = _plots(best, overhead, pairs, names) if len(best) else []
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         _overhead_table(overhead),
         *plots,
         *_folded_tables(risks, targets, pairs),

@@ -11,7 +11,7 @@ from advdim.analysis.seeds import as_columns
 from advdim.bounds.budget import robust_share
 from advdim.plots.training import loss_figure, trade_figure
 from advdim.report import formats
-from advdim.report.blocks import Plot, Section, Table
+from advdim.report.blocks import Block, Plot, Section, Table
 from advdim.report.formats import interval, listing, text, with_mark
 from advdim.runs.run import Run
 from advdim.settings.typed import show_budget
@@ -88,7 +88,7 @@ def how_trained(summary: dict[str, Any]) -> str:
 def training(run: Run) -> Section:
     summary = run.summary
     stages, settings, counts = (summary[key] for key in ("stages", "settings", "split"))
-    blocks: list[str | Table | Plot] = [
+    blocks: list[Block] = [
         f"A copy of {settings['model']} was fine-tuned on {counts['train']:,} photos {how_trained(summary)}. "
         f"The seed was {settings['seed']}. The intervals are those of the sample of photos, and do not "
         "include training noise."

@@ -12,7 +12,7 @@ from advdim.analysis.loose import marked
 from advdim.bounds.quantile import show
 from advdim.plots import style
 from advdim.report import formats
-from advdim.report.blocks import Cell, Plot, Section, Table
+from advdim.report.blocks import Block, Cell, Section, Table
 from advdim.report.challenges import is_challenged, left_out
 from advdim.report.formats import (
     distance,
@@ -125,7 +125,7 @@ def sections(run: Run, best: pd.DataFrame, table: pd.DataFrame) -> list[Section]
         "PSNR, dB": fixed("psnr", ".0f"),
     }
     risk_columns |= figures({heading: percent(name) for name, heading in shares.items() if name in risks})
-    tables: list[str | Table | Plot] = [
+    tables: list[Block] = [
         *([grid_table(table)] if run.summary["kind"] == "study" or _starred(table) else []),
         main_table(table, norm),
         Table(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from advdim.runs.pairing import photo_digests
 from advdim.runs.run import Run
 
 NAMED_PHOTOS = 3  # of those that changed in one way; the rest are counted
@@ -55,7 +56,7 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 def _photos(earlier: Run, run: Run) -> list[str]:
     if earlier.summary["data"]["fingerprint"] == run.summary["data"]["fingerprint"]:
         return []
-    old, new = _photo_digests(earlier), _photo_digests(run)
+    old, new = photo_digests(earlier), photo_digests(run)
     groups = {
         "altered": _differing(old, new),
         "added": sorted(new.keys() - old.keys()),
@@ -69,14 +70,6 @@ def _photos(earlier: Run, run: Run) -> list[str]:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:NAMED_PHOTOS]) + (" and others" if names[NAMED_PHOTOS:] else "")
-
-
-def _photo_digests(run: Run) -> dict[str, str]:
-    """Empty for a run that lists none."""
-    table = run.tables.get("photos", run.tables.get("split"))
-    if table is None or "digest" not in table:
-        return {}
-    return dict(zip(table["file"], table["digest"], strict=True))
 
 
 def _machine(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

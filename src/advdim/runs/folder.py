@@ -155,10 +155,7 @@ def claimed(
 
 def _listed(listing: Path) -> set[str]:
     """A listing that is missing or damaged lists nothing, so nothing is deleted on its word."""
-    try:
-        return set(json.loads(listing.read_text(encoding="utf-8")))
-    except (FileNotFoundError, ValueError):
-        return set()
+    return set(storage.read_json(listing, list))
 
 
 def _remove(folder: Path, names: Iterable[str]) -> None:

@@ -17,14 +17,18 @@ def check_comparable(run: Run) -> None:
         raise InputError(f"{run.folder} has no rows of a measure or study run to compare.")
 
 
-def _digests(run: Run) -> pd.Series | None:
-    """By file name, if the run has them."""
+def photo_digests(run: Run) -> dict[str, str]:
+    """By file name. Empty for a run that lists none."""
     table = run.tables.get("photos", run.tables.get("split", pd.DataFrame()))
-    if "digest" not in table:
+    return dict(zip(table["file"], table["digest"], strict=True)) if "digest" in table else {}
+
+
+def _digests(run: Run) -> pd.Series | None:
+    """Those of the attacked photos. Copies are numbered, so that they pair one to one."""
+    if not (listed := photo_digests(run)):
         return None
-    table = table[table["file"].isin(run.samples["file"])].drop_duplicates("file").sort_values("file")
-    copy = table.groupby("digest").cumcount().astype(str)  # so that copies of one photo pair one to one
-    return (table["digest"] + "-" + copy).set_axis(table["file"])
+    digests = pd.Series(listed).filter(run.samples["file"].unique()).sort_index()
+    return digests + "-" + digests.groupby(digests).cumcount().astype(str)
 
 
 def identified(first: Run, second: Run) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -1,7 +1,7 @@
 """The settings that several workflows share."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +19,7 @@ REGIMES = ("standard", "adversarial", "jpeg", "denoise")
 METHODS = ("auto", "pgd", "simba", "square", "hopskipjump")
 OUTSIDE = "outside"  # stands for an attack that was passed as an object
 
-
+A_SAMPLE = "Attack a seeded sample of N images, stratified by class."
 ON_THE_GRID = "Also search among images on the files' own levels. On by default in measure."
 
 Fit = Annotated[str, one_of("fit", "squash", "crop")]
@@ -36,12 +36,8 @@ class Seeded(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = option(0, "N", "Decides samples, splits and training.")
 
 
-class Placed(Seeded):
+class Common(Seeded):
     out: str | None = option(None, "DIR", "The run folder. By default a folder under runs/.")
-    device: str = option("auto", "NAME", "cpu, cuda, cuda:1 and so on, or auto for a GPU if there is one.")
-
-
-class Common(Placed):
     images: Annotated[str, Field(min_length=1)]
     resolutions: Resolutions | None = option(None, "64,128", "Image sizes in px.")
     fit: Fit = option("squash", "squash|crop", "Resize the whole photo, or its central square.")
@@ -59,38 +55,62 @@ class Common(Placed):
         )
 
 
-class Attacking(Common):
-    limit: Count | None = option(None, "N", "Attack a seeded sample of N images, stratified by class.")
+class Placed(Common):
+    device: str = option("auto", "NAME", "cpu, cuda, cuda:1 and so on, or auto for a GPU if there is one.")
+
+
+class Searching(Placed):
+    """One attack, and what it is run on."""
+
+    limit: Count | None = option(None, "N", A_SAMPLE)
     targets: Annotated[Literal["all"] | Count | None, BeforeValidator(lowered)] = option(
         None, "all|N", "Also attack toward every class (at most 40), or toward a seeded sample of N."
     )
     method: Annotated[str, one_of("method", *METHODS)] = option(
         "auto", "NAME", f"One of {', '.join(METHODS)}."
     )
-    norm: Annotated[str, one_of("norm", "l2", "linf", "l1", "l0")] = option(
-        "l2", "NAME", "l2, linf, l1 or l0. A budget must name it."
-    )
     effort: Annotated[str, one_of("effort", "quick", "default", "thorough")] = option(
         "default", "NAME", "quick, default or thorough."
     )
-    step: Annotated[Positive | Literal["tune"] | None, BeforeValidator(lowered)] = option(
+    step: Positive | None = option(None, "SIZE", "PGD's step. Default: 0.01.")
+    queries: Count | None = option(None, "N", "Budget for each image, for a black-box method.")
+
+    @property
+    def runs_pgd(self) -> bool:
+        return self.method == "pgd"
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.step and not self.runs_pgd:
+            raise InputError("step is PGD's: use it with method pgd or with compare_pgd.")
+        if self.queries and self.method not in METHODS[2:]:
+            raise InputError("queries is the budget of simba, square and hopskipjump.")
+        if self.effort != "default" and self.method != "auto":
+            raise InputError("effort applies to method auto only.")
+        return self
+
+
+class Attacking(Searching):
+    """With a choice of norm, and the attacks that may run beside the main one."""
+
+    norm: Annotated[str, one_of("norm", "l2", "linf", "l1", "l0")] = option(
+        "l2", "NAME", "l2, linf, l1 or l0. A budget must name it."
+    )
+    step: Annotated[Positive | Literal["tune"] | None, BeforeValidator(lowered)] = option(  # type: ignore[assignment]
         None, "SIZE|tune", "PGD's step (default 0.01), or tune it on other images."
     )
-    queries: Count | None = option(None, "N", "Budget for each image, for a black-box method.")
     compare_pgd: bool = option(
         False, None, "Also run the paper's PGD, and show how far it overstates robustness."
     )
     eight_bit: bool = option(False, None, ON_THE_GRID, "--8bit/--no-8bit")
     save_examples: bool = option(False, None, "Write verified examples as image files.")
 
+    @property
+    def runs_pgd(self) -> bool:
+        return self.method == "pgd" or self.compare_pgd
+
     @model_validator(mode="after")
-    def _options_apply(self) -> Self:
-        if self.step and self.method != "pgd" and not self.compare_pgd:
-            raise InputError("step is PGD's: use it with method pgd or with compare_pgd.")
-        if self.queries and self.method not in METHODS[2:]:
-            raise InputError("queries is the budget of simba, square and hopskipjump.")
-        if self.effort != "default" and self.method != "auto":
-            raise InputError("effort applies to method auto only.")
+    def _comparison_applies(self) -> Self:
         if self.compare_pgd and (self.method == "pgd" or self.norm != "l2"):
             raise InputError("compare_pgd runs PGD beside another method, in the L2 norm.")
         return self
@@ -110,17 +130,12 @@ class Described(Settings):
     bgr: bool = option(False, None, "The network takes blue first, as Caffe's do. --mean stays in RGB order.")
 
 
-class OfModel(Described, Attacking):
-    TRAINS: ClassVar[bool] = False  # then it must see that a test photo is a training photo too
-
+class OfModel(Described, Placed):
     model: str
     resolutions: Resolutions | None = option(
         None, "64,128", "Image sizes in px, or height x width as in 48x64. By default the model's own."
     )
     sizes: list[tuple[int, int]] | None = None  # those of the resolutions that were given as height x width
-    split: Annotated[str, one_of("split", "train", "validation", "test", "all")] | None = option(
-        None, "NAME", "train, validation, test or all. By default test, where IMAGES has splits."
-    )
     fit: Fit | None = option(  # type: ignore[assignment]
         None,
         "squash|crop",
@@ -141,6 +156,14 @@ class OfModel(Described, Attacking):
         if self.transform and self.fit:
             raise InputError("transform does the resizing itself. Leave out fit.")
         return self
+
+
+class OnHeldOut(OfModel):
+    """For a model that is judged as it is."""
+
+    split: Annotated[str, one_of("split", "train", "validation", "test", "all")] | None = option(
+        None, "NAME", "train, validation, test or all. By default test, where IMAGES has splits."
+    )
 
 
 class Denoiser(Settings):
@@ -219,7 +242,3 @@ class Selecting(Common):
     classes: Annotated[list[str], Listed] | None = option(None, "A,B", "Use only these classes.")
     per_class: Count | None = option(None, "N", "Use a seeded sample of N photos from each class.")
     download: bool = option(False, None, "With the preset food30, fetch Food-101 into IMAGES.")
-
-
-class DatasetSettings(Selecting):
-    FIXED = ("device",)

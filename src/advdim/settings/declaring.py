@@ -1,6 +1,6 @@
 """How a setting is declared: once, for the command line, for TOML files and for Python."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
@@ -41,7 +41,6 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
-    FIXED: ClassVar[tuple[str, ...]] = ()  # settings that it inherits, and its command does not offer
 
     @model_validator(mode="before")
     @classmethod

@@ -2,8 +2,7 @@
 
 import textwrap
 import tomllib
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +23,6 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and paths use /."
         ) from error
-
-
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def as_toml(values: dict[str, Any], remarks: Iterable[str]) -> str:

@@ -27,7 +27,7 @@ def named(
     options = options | {"images": name_of_images(images)}
     transform = options["transform"] if callable(options.get("transform")) else None
     if transform:
-        options["transform"] = getattr(transform, "__name__", type(transform).__name__)
+        options["transform"] = name_of_model(transform)
     if isinstance(model, str | Path):
         return None, transform, options | {"model": name_of_model(model)}
     if not callable(model):

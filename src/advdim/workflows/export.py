@@ -21,7 +21,6 @@ from advdim.models.exporting.weights import around, bare_network, exported_descr
 from advdim.models.jpeg import JPEG
 from advdim.models.loading import described_by_user, load_model
 from advdim.models.normalizing import Statistic
-from advdim.models.origin import Origin
 from advdim.models.own_code import CPU, OwnDefense
 from advdim.models.predicting import channels_for
 from advdim.models.recipes import CropRecipe
@@ -76,13 +75,13 @@ def export(
     told["bgr"] = bgr
     if name or weights:
         original = load_model(model, weights=weights, **told)
-        if original.file and Origin(original.file).fit == "crop":
-            original.recipe = CropRecipe()
     elif callable(model):
         original = described_by_user(as_classifier(model), **told)
     else:
         raise InputError(f"Expected a model or its name, got {type(model).__name__}.")
     original = as_classifier(in_float32(original, CPU))
+    if original.fit == "crop":
+        original.recipe = CropRecipe()
     if not original.resolution:
         raise InputError("The model does not say what size it takes. Give its resolution.")
     if any(isinstance(part, JPEG) for part in original.modules()):

@@ -1,6 +1,6 @@
 """The record of a run: its settings with every default filled in, and all else that decided its rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,7 +32,7 @@ HEADING = "Every setting of this run. `advdim rerun THIS_FOLDER --out NEW` runs 
 class Record:
     """Taken before the work starts, since a file may be edited during a long run."""
 
-    settings: dict[str, Common]  # by the name of their model
+    settings: Mapping[str, Common]  # by the name of their model
     device: torch.device
     facts: dict[str, Any]
 
@@ -84,20 +84,16 @@ def record_of(settings: Common, device: torch.device, **given: Any) -> Record:
     return Record({"": settings}, device, _facts([settings], {}, given))
 
 
-def record_of_models(targets: Sequence[Target], settings: Common | None = None, **given: Any) -> Record:
-    """`settings` take the place of those that the targets were prepared with."""
-    each = {target.name: settings or target.settings for target in targets}
-    weights = {target.name: weights_digest(target.model) for target in targets}
-    return Record(each, targets[0].device, _facts(list(each.values()), weights, given))
-
-
-def record_of_measure(candidates: Sequence[Candidate], targets: Sequence[Target], **given: Any) -> Record:
+def record_of_models(candidates: Sequence[Candidate], targets: Sequence[Target], **given: Any) -> Record:
     model = next((one.model for one in candidates if one.model is not None), None)
     transform = next((one.transform for one in candidates if one.transform is not None), None)
-    return record_of_models(targets, model=model, transform=transform, **given)
+    each = {target.name: target.settings for target in targets}
+    weights = {target.name: weights_digest(target.model) for target in targets}
+    facts = _facts(each.values(), weights, {"model": model, "transform": transform} | given)
+    return Record(each, targets[0].device, facts)
 
 
-def _facts(each: list[Common], weights: dict[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
+def _facts(each: Iterable[Common], weights: dict[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
     files = {name: digest for one in each for name, digest in file_digests(one.model_dump()).items()}
     return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),

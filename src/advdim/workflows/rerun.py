@@ -8,13 +8,13 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 
 import advdim
-from advdim.errors import InputError
+from advdim.errors import InputError, blaming
 from advdim.progress import say
 from advdim.runs import invocation
 from advdim.runs.run import SETTINGS, SUMMARY, WORKFLOWS, Run, open_run
 from advdim.settings.common import Common
 from advdim.settings.declaring import one_of, validated
-from advdim.settings.files import RECORD, blaming, read_toml, without_none
+from advdim.settings.files import RECORD, read_toml, without_none
 from advdim.workflows.harden.settings import HardenSettings
 from advdim.workflows.localize.settings import LocalizeSettings
 from advdim.workflows.measure.models import OWN
@@ -103,8 +103,9 @@ def _from_summary(summary: dict[str, Any]) -> dict[str, Any]:
 
 def _chosen(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Without the defaults, some of which are refused where they have no effect. A budget needs its norm."""
-    defaults = {key: field.default for key, field in SCHEMAS[kind].model_fields.items() if key != "norm"}
-    return {key: value for key, value in without_none(settings).items() if value != defaults.get(key)}
+    fields = SCHEMAS[kind].model_fields
+    known = {key: value for key, value in without_none(settings).items() if key in fields}
+    return {key: value for key, value in known.items() if key == "norm" or value != fields[key].default}
 
 
 def _checked(values: dict[str, Any]) -> Recorded:

@@ -31,20 +31,19 @@ def run_harden(model: Any, images: Any, labels: Any = None, **options: Any) -> R
         from advdim.training.trainable import check_trainable
         from advdim.workflows.harden.work import harden_into
         from advdim.workflows.record import record_of_models
-        from advdim.workflows.target.preparing import prepared
+        from advdim.workflows.target.preparing import Candidate, prepared
+        from advdim.workflows.target.sampling import Wanted
 
     if settings.smoothing and settings.budget >= ceiling(settings.smoothing):
         raise InputError(f"{ceiling_sentence(settings.smoothing)} Lower --eps, or raise --sigma or --draws.")
     images = images.for_training() if isinstance(images, Images) else images
-    everything = settings.model_copy(update={"split": "all", "limit": None})
-    with prepared(everything, model, images, labels, transform, spare=0) as target:
+    candidates = [Candidate(settings.model, settings, model, transform)]
+    with prepared(candidates, images, labels, Wanted("all", to_train=True)) as (target,):
         check_trainable(target.model)
         if not target.outputs:
             raise InputError("Hardening needs the class of each photo: a folder for each, or a label file.")
         inputs = [*photo_paths(target.collection), *(Path(name).expanduser() for name in sources if name)]
-        record = record_of_models(
-            [target], settings, model=model, images=images, labels=labels, transform=transform
-        )
+        record = record_of_models(candidates, [target], images=images, labels=labels)
         with claimed(folder, "harden", inputs) as claim:
             if not target.source:
                 forget_results(claim.work)

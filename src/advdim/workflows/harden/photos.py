@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -46,20 +47,20 @@ class Split:
 def split_photos(target: Target, file: Path) -> Split:
     """`file` takes the pixels. A split that the source or the model's own training gave is kept."""
     (resolution,), skipped = target.resolutions, dict[str, str]()
-    like = target.read([target.readable(resolution)], resolution)[0]
+    like = target.first(resolution).pixels
     store = Store(file, like.shape[1:], deep=like.dtype != np.uint8 or target.levels > EIGHT_BIT)
     identities, thumbnails = list[str](), list[Tensor]()
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as out, bar("Decoding", len(target.photos)) as advance:
-        for start in range(0, len(target.photos), CHUNK):
-            pixels, reasons = target.read(target.photos[start : start + CHUNK], resolution)
+        for chunk in batched(target.photos, CHUNK):
+            _, pixels, reasons = target.read(chunk, resolution)
             skipped |= reasons
             out.write(store.encoded(pixels))
             identities += [storage.digest_of_bytes(store.encoded(image)) for image in pixels]
             thumbnails.append(
                 torch.nn.functional.adaptive_avg_pool2d(torch.tensor(as_unit(pixels)), THUMBNAIL)
             )
-            advance(len(pixels) + len(reasons))
+            advance(len(chunk))
     photos = [photo for photo in target.photos if photo.name not in skipped]
     photos = [replace(p, split="test") if p.split == COPY else p for p in photos]  # from an earlier hardening
     splits = np.array(assign_splits(photos, identities, target.settings.seed), object)

@@ -52,19 +52,6 @@ class Training(Seeded):
 
 
 class HardenSettings(Training, OfModel):
-    TRAINS = True
-    FIXED = (
-        "targets",
-        "method",
-        "effort",
-        "step",
-        "queries",
-        "compare_pgd",
-        "eight_bit",
-        "save_examples",
-        "split",
-    )
-
     resolutions: Resolutions | None = option(
         None, "64|48x64", "The size in px. By default the model's own.", "--resolution", "--resolutions"
     )
@@ -84,6 +71,4 @@ class HardenSettings(Training, OfModel):
             raise InputError("A model is hardened at one resolution. Give one.")
         if self.stages if self.smoothing else self.draws:
             raise InputError("draws goes with --sigma, and stages with training against an attack.")
-        if stray := [name for name in self.FIXED if name in self.model_fields_set]:
-            raise InputError(f"harden takes no {stray[0]}. It is an option of measure.")
         return self

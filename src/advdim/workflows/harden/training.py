@@ -93,7 +93,7 @@ def recipe_of(target: Target, images: Any) -> Preprocess | None:
     made_alike = isinstance(images, Images) and images.preprocessing == str(preprocessing)
     if preprocessing.transform or (tensors and not made_alike):
         return OwnRecipe()
-    return CropRecipe() if target.fit == "crop" else preprocessing.recipe
+    return CropRecipe() if preprocessing.fit == "crop" else preprocessing.recipe
 
 
 def _described(target: Target, recipe: Preprocess | None) -> Classifier:
@@ -101,7 +101,7 @@ def _described(target: Target, recipe: Preprocess | None) -> Classifier:
     model = target.model.rebuilt(list(target.model.before))
     model.classes, model.channels, model.regime = target.class_names, target.channels, HARDENED
     model.resolution = resolution_of(target.sizes[target.resolutions[0]])
-    model.recipe = recipe
+    model.recipe, model.fit = recipe, None
     return model
 
 

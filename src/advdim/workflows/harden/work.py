@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from advdim import devices
+from advdim.attacks.constraints.feasible import Constraints
 from advdim.jobs import attacking, results
 from advdim.jobs.certifying import certify_jobs
 from advdim.jobs.execution import execute
 from advdim.jobs.job import Job
+from advdim.jobs.rows import AttackSet
 from advdim.jobs.tally import tallied
 from advdim.jobs.workbench import Subject, Workbench
 from advdim.models.origin import NETWORKS
@@ -26,6 +26,7 @@ from advdim.workflows.harden.training import HARDENED, Trainer, recipe_of
 from advdim.workflows.target.target import Target
 
 TESTED = 500  # photos, unless a limit is given: an interval of at most 4.5 points either way
+JUDGED_BY = {"method": AttackSet.method, "effort": AttackSet.effort}
 
 type Judging = dict[str, list[tuple[Subject, list[Job]]]]  # each model's jobs, by the table that they fill
 
@@ -58,7 +59,7 @@ def harden_into(claim: Claim, settings: HardenSettings, target: Target, images: 
     chosen = {key: stages[-1].notes[key] for key in ("epochs", "learning_rate")}
     chosen |= {"draws": settings.smoothing.draws} if settings.smoothing else {"stages": len(stages)}
     summary |= {
-        "settings": settings.model_dump() | chosen | {"limit": settings.limit or TESTED},
+        "settings": settings.model_dump() | JUDGED_BY | chosen | {"limit": settings.limit or TESTED},
         "device": devices.describe(target.device),
         "data": replace(target, photos=split.photos, split=None).describe(split.skipped),
         "split": Counter(photo.split for photo in split.photos),
@@ -68,8 +69,7 @@ def harden_into(claim: Claim, settings: HardenSettings, target: Target, images: 
         "folder": str(claim.folder),
         "stands_alone": stages[0].notes["file"].endswith(".pt2") or bool(target.model.architecture),
     }
-    photos = ({"file": p.name, "label": p.label, "split": p.split, "digest": p.digest} for p in split.photos)
-    return write_run(claim.draft, "harden", summary, tables | {"split": pd.DataFrame(photos)})
+    return write_run(claim.draft, "harden", summary, tables | {"split": results.split_table(split.photos)})
 
 
 def _choice(max_drop: float | None, stages: list[Job]) -> tuple[int, dict[str, Any]]:
@@ -119,7 +119,7 @@ def _judging(
         certify = partial(certify_jobs, bench, work, attack=False)
         return {"certificates": [(one, certify(one, tested, smoothing, settings.seed)) for one in pair]}
     attack = partial(attacking.attack_jobs, bench, work)
-    recipe = attacking.recipe_of(settings, budgets=budgets)
+    recipe = AttackSet(constraints=Constraints(settings.norm), seed=settings.seed, budgets=tuple(budgets))
     return {
         "samples": [(one, attack(one, tested, recipe)) for one in pair],
         "trade": [(one, attack(one, tested, recipe.at_budgets())) for one in others],

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from advdim.settings.common import Resolutions, Selecting
+from advdim.settings.common import Placed, Resolutions, Selecting
 from advdim.settings.declaring import Count, one_of, option
 
 
-class LocalizeSettings(Selecting):
+class LocalizeSettings(Selecting, Placed):
     resolutions: Resolutions | None = option(None, "32,48", "Image sizes in px. Default: 32,48,64,96.")
     method: Annotated[str, one_of("method", "conformal", "pca-box")] = option(
         "conformal", "NAME", "conformal, or pca-box, the paper's."

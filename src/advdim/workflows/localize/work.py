@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from advdim.data.ladder import Ladder, build_ladder
 from advdim.data.pixels import EIGHT_BIT, as_levels
 from advdim.errors import InputError
 from advdim.jobs.execution import execute
-from advdim.jobs.job import Job, job_folder
+from advdim.jobs.job import ROWS, Job, job_folder
 from advdim.jobs.results import gather, stacked
 from advdim.runs.run import Run, write_rows, write_run
 from advdim.workflows import dataset
@@ -31,7 +31,7 @@ RESOLUTIONS = [32, 48, 64, 96]
 
 def _row_job(work: Path, name: str, key: object, cost: float, make: Callable[[], pd.DataFrame]) -> Job:
     def run(folder: Path) -> dict[str, Any]:
-        write_rows(folder / "rows.parquet", make())
+        write_rows(folder / ROWS, make())
         return {}
 
     return Job(name, job_folder(work, "localize", name, key), run, cost=cost)
@@ -90,75 +90,60 @@ def conformal_jobs(work: Path, ladder: Ladder, coverage: float, seed: int) -> li
     ]
 
 
-def box_jobs(work: Path, ladder: Ladder, settings: LocalizeSettings, device: torch.device) -> list[Job]:
-    seed = settings.seed
-    splits = {
-        label: localization.held_out_split(rows, seed) for label, rows in _rows_by_class(ladder).items()
-    }
-    pairs = {label: quota(fitting, settings.samples) for label, (fitting, _) in splits.items()}
-    sets = [
-        ("class", label, 0, pairs[label], held_out)
-        for label, (_, held_out) in splits.items()
-        if label is not None
-    ]
-    pool, held_out = (
-        np.concatenate(list(pairs.values())),
-        np.concatenate([rows for _, rows in splits.values()]),
-    )
-    for draw in range(
-        settings.subsamples
-        if len(pool) > settings.whole_samples
-        else min(1, settings.subsamples + (not sets))
-    ):
-        chosen = np.random.default_rng([seed, draw]).permutation(len(pool))[: settings.whole_samples]
-        sets.append(("whole", "", draw, pool[np.sort(chosen)], held_out))
+class Boxed(NamedTuple):
+    """The images of one box."""
 
-    def estimate(
-        resolution: int, kind: str, label: str, draw: int, chosen: np.ndarray, others: np.ndarray
-    ) -> pd.DataFrame:
-        found = localization.augmented_box(ladder.rungs[resolution].__getitem__, chosen, others, device, seed)
+    kind: str
+    label: str
+    draw: int
+    variants: np.ndarray  # (N, 2): a row of the ladder, and the number of its variant
+    held_out: np.ndarray
+
+
+def _boxed_sets(ladder: Ladder, settings: LocalizeSettings) -> list[Boxed]:
+    """Each class, and then subsamples of them all."""
+    classes = []
+    for label, rows in _rows_by_class(ladder).items():
+        fitting, held_out = localization.held_out_split(rows, settings.seed)
+        classes.append(Boxed("class", label or "", 0, quota(fitting, settings.samples), held_out))
+    sets = [one for one in classes if one.label]
+    pool = np.concatenate([one.variants for one in classes])
+    held_out = np.concatenate([one.held_out for one in classes])
+    draws = settings.subsamples
+    if len(pool) <= settings.whole_samples:  # every subsample would be the whole
+        draws = 1 if draws or not sets else 0
+    for draw in range(draws):
+        chosen = np.random.default_rng([settings.seed, draw]).permutation(len(pool))[: settings.whole_samples]
+        sets.append(Boxed("whole", "", draw, pool[np.sort(chosen)], held_out))
+    return sets
+
+
+def box_jobs(work: Path, ladder: Ladder, settings: LocalizeSettings, device: torch.device) -> list[Job]:
+    seed, sets = settings.seed, _boxed_sets(ladder, settings)
+
+    def estimate(resolution: int, one: Boxed) -> pd.DataFrame:
+        read, originals = ladder.rungs[resolution].__getitem__, len(set(one.variants[:, 0]))
+        found = localization.augmented_box(read, one.variants, one.held_out, device, seed)
         return _record(
-            found, resolution=resolution, kind=kind, label=label, draw=draw, originals=len(set(chosen[:, 0]))
+            found, resolution=resolution, kind=one.kind, label=one.label, draw=one.draw, originals=originals
         )
 
     def control(resolution: int, samples: int) -> pd.DataFrame:
         n = ladder.dimension(resolution)
-        about = {
-            "resolution": resolution,
-            "kind": "noise",
-            "label": "",
-            "method": "pca-box",
-            "dimension": n,
-            "samples": samples,
-        }
-        return pd.DataFrame([about | {"rate": localization.uniform_box_rate(samples, n, device, seed)}])
+        about = {"resolution": resolution, "kind": "noise", "label": "", "method": "pca-box"}
+        rate = localization.uniform_box_rate(samples, n, device, seed)
+        return pd.DataFrame([about | {"dimension": n, "samples": samples, "rate": rate}])
 
     jobs = []
     for r in ladder.rungs:
-        for kind, label, draw, chosen, others in sets:
-            name, key = (
-                f"Localize: {label or f'all images, subsample {draw + 1}'}, {r} px",
-                (ladder.key, kind, settings.samples, len(chosen), seed),
-            )
-            jobs.append(
-                _row_job(
-                    work,
-                    name,
-                    key,
-                    len(chosen) * (r / 32) ** 4,
-                    partial(estimate, r, kind, label, draw, chosen, others),
-                )
-            )
-        for samples in sorted({len(chosen) for *_, chosen, _ in sets}):
-            jobs.append(
-                _row_job(
-                    work,
-                    f"Localize: {samples} samples of noise, {r} px",
-                    seed,
-                    samples * (r / 32) ** 4,
-                    partial(control, r, samples),
-                )
-            )
+        cost = (r / 32) ** 4  # of a sample, in a covariance
+        for one in sets:
+            name = f"Localize: {one.label or f'all images, subsample {one.draw + 1}'}, {r} px"
+            key = (ladder.key, one.kind, settings.samples, len(one.variants), seed)
+            jobs.append(_row_job(work, name, key, len(one.variants) * cost, partial(estimate, r, one)))
+        for samples in sorted({len(one.variants) for one in sets}):
+            name = f"Localize: {samples} samples of noise, {r} px"
+            jobs.append(_row_job(work, name, seed, samples * cost, partial(control, r, samples)))
     return jobs
 
 

@@ -57,16 +57,18 @@ def measure(
         from advdim.jobs.attacking import TUNING_IMAGES
         from advdim.jobs.cluster import pool_for
         from advdim.workflows.measure.work import measure_into
-        from advdim.workflows.record import record_of_measure
-        from advdim.workflows.target.preparing import Candidate, prepared_together
+        from advdim.workflows.record import record_of_models
+        from advdim.workflows.target.preparing import Candidate, prepared
+        from advdim.workflows.target.sampling import Wanted
 
-    candidates, spare = [Candidate(*parts) for parts in checked], TUNING_IMAGES * (settings.step == "tune")
+    candidates = [Candidate(*parts) for parts in checked]
+    wanted = Wanted(settings.split, settings.limit, TUNING_IMAGES if settings.step == "tune" else 0)
     with (
-        prepared_together(candidates, images, labels, spare=spare) as targets,
+        prepared(candidates, images, labels, wanted) as targets,
         claimed(folder, "measure", photo_paths(targets[0].collection)) as claim,
         pool_for(settings, targets[0].device, claim.work, [targets[0].photos[0].path]) as pool,
     ):
-        record = record_of_measure(
+        record = record_of_models(
             candidates, targets, images=images, labels=labels, oracle=function, method=method
         )
         run = measure_into(claim.draft, claim.work, targets, function, method, pool, baseline)

@@ -38,7 +38,7 @@ def _denoiser(work: Path, settings: MeasureSettings, target: Target) -> tuple[Pa
         preprocessing = replace(preprocessing, size=(DENOISER_SIDE, DENOISER_SIDE))
 
     def examples(part: slice) -> Examples:
-        pixels = as_levels(read_all(photos[part] or photos, preprocessing)[0])
+        pixels = as_levels(read_all(photos[part] or photos, preprocessing).pixels)
         return Examples(pixels.__getitem__, np.zeros(len(pixels), int), target.device)
 
     if target.attacker(target.resolutions[-1]).probe.shape[1] == 1 and not settings.denoiser.weights:

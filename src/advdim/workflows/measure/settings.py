@@ -5,7 +5,16 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from advdim.errors import InputError, choose
-from advdim.settings.common import METHODS, ON_THE_GRID, OUTSIDE, Defending, Gating, OfModel, Scalable
+from advdim.settings.common import (
+    METHODS,
+    ON_THE_GRID,
+    OUTSIDE,
+    Attacking,
+    Defending,
+    Gating,
+    OnHeldOut,
+    Scalable,
+)
 from advdim.settings.declaring import Count, Positive, one_of, option
 from advdim.settings.typed import Budgets, check_budgets, check_default_norm
 from advdim.smoothing.settings import Smoothing
@@ -15,7 +24,7 @@ def _method_or_function(given: str) -> str:
     return given if ".py:" in given else choose("method", given, [*METHODS, OUTSIDE])
 
 
-class MeasureSettings(Scalable, Defending, Gating, OfModel):
+class MeasureSettings(Scalable, Defending, Gating, OnHeldOut, Attacking):
     method: Annotated[str, AfterValidator(_method_or_function)] = option(
         "auto", "NAME", f"One of {', '.join(METHODS)}, or file.py:function."
     )

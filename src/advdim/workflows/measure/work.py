@@ -100,13 +100,13 @@ def _inputs(model: Target) -> dict[int, str]:
     """At each resolution, a digest of the pixels that the model is given for a few of the photos."""
     some = sorted(model.photos, key=lambda photo: photo.digest)[:DIGESTED]
     return {
-        r: hashlib.sha256(as_unit(model.read(some, r)[0]).tobytes()).hexdigest() for r in model.resolutions
+        r: hashlib.sha256(as_unit(model.read(some, r).pixels).tobytes()).hexdigest()
+        for r in model.resolutions
     }
 
 
 def _skipped(networks: list[Measurement]) -> dict[str, str]:
-    jobs = (job for network in networks for job in network.attacks if job.done)
-    return {name: why for job in jobs for name, why in job.notes["skipped"].items()}
+    return results.skipped_by(job for network in networks for job in network.attacks)
 
 
 def _is_blind(network: Measurement, settings: MeasureSettings) -> bool:
@@ -130,7 +130,7 @@ def _tables(folder: Path, models: list[Target], networks: list[Measurement]) -> 
     rows = results.stacked(list(map(_rows, networks)))
     return {
         "samples": results.publish_examples(folder, subjects, attacks, rows),
-        "thumbnails": thumbnails(subjects, models[0].photos, rows, models[0].settings.norm),
+        "thumbnails": thumbnails(subjects, models[0].photos, rows, _settings(models[0]).norm),
         "gallery": results.stacked([results.gather(network.attacks, "gallery") for network in networks]),
         "certificates": results.stacked([results.gather(network.certificates) for network in networks]),
         "photos": pd.DataFrame(list(digests.items()), columns=["file", "digest"]),

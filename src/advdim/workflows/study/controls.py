@@ -18,7 +18,7 @@ from advdim.attacks.constraints import subspaces
 from advdim.attacks.constraints.feasible import Constraints
 from advdim.attacks.inputs import as_float
 from advdim.jobs import attacking
-from advdim.jobs.job import Job, job_folder
+from advdim.jobs.job import ROWS, Job, job_folder
 from advdim.jobs.workbench import Subject
 from advdim.models.contract import Model
 from advdim.models.defenses import behind
@@ -99,7 +99,7 @@ def _linear_job(plan: Plan, resolution: int) -> Job:
             "steps": 0,
         }
         write_rows(
-            folder / "rows.parquet",
+            folder / ROWS,
             pd.DataFrame(records).assign(**about).astype({"label": "Int64", "target": "Int64"}),
         )
         return {}

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from advdim import devices, storage
 from advdim.errors import InputError
 from advdim.models.backbones import BACKBONES
+from advdim.models.checkpoint import digests_of
 from advdim.models.own_code import CPU, Code, names_code, own_backbone, own_defense, sketch
 from advdim.runs.sources import with_imports
 from advdim.settings.common import REGIMES
@@ -49,13 +49,11 @@ def _key(code: Code, build: Callable[[], nn.Module], resolution: int, bands: int
     with devices.seeded(0, CPU):
         module = build()
         outputs = sketch(module, resolution, bands).half()  # coarse enough to be the same on another machine
-    tensors = [t.flatten() for t in (*module.state_dict().values(), outputs) if torch.is_tensor(t)]
     numbers = [  # such as a rate of dropout, which shows in no output
         {name: value for name, value in vars(part).items() if isinstance(value, int | float)}
         for part in module.modules()
     ]
-    weights = [storage.digest_of_bytes(t.contiguous().view(torch.uint8).numpy().tobytes()) for t in tensors]
-    return storage.key_of(code.label, sources, numbers, weights)
+    return storage.key_of(code.label, sources, numbers, digests_of([*module.state_dict().values(), outputs]))
 
 
 def _sources(code: Code) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 
 from advdim import devices, storage
 from advdim.data.collection import Photo, sample
+from advdim.data.decoding import Read
 from advdim.data.ladder import Ladder
 from advdim.jobs import attacking, denoising
 from advdim.jobs.job import PROGRESS, Job, job_folder
@@ -245,8 +246,8 @@ class Plan:
     ) -> Subject:
         source = pixels or self.rung(resolution)
 
-        def read(photos: Sequence[Photo]) -> tuple[np.ndarray, dict[str, str]]:
-            return source(self.ladder.rows_of(photos)), {}
+        def read(photos: Sequence[Photo]) -> Read:
+            return Read(list(photos), source(self.ladder.rows_of(photos)), {})
 
         outputs = {name: index for index, name in enumerate(self.ladder.collection.classes)}
         code = [*self._own(backbone, regime).values()]

@@ -10,11 +10,11 @@ from pydantic import (
     model_validator,
 )
 
-from advdim.errors import InputError, choose
+from advdim.errors import InputError, blaming, choose
 from advdim.limits import MAX_SEEDS
 from advdim.settings.common import REGIMES, Attacking, Defending, Scalable, Selecting
 from advdim.settings.declaring import Count, Distinct, Listed, Positive, Settings, one_of, option, validated
-from advdim.settings.files import RECORD, blaming, read_toml
+from advdim.settings.files import RECORD, read_toml
 
 OBJECT = "python:"  # begins the name of a backbone or a defense that was passed as an object
 type Objects = dict[str, Callable[..., Any]]

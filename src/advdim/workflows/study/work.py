@@ -196,7 +196,7 @@ def study_into(folder: Path, plan: Plan, pool: Pool, tally: Tally) -> Run:
         "samples": samples,
         "thumbnails": thumbnails([n.subject for n in best], plan.tested, samples, settings.norm),
         "validation": validation,
-        "split": split_table(plan.ladder),
+        "split": results.split_table(plan.ladder.collection.photos),
         "gallery": results.stacked(
             [results.gather(n.untargeted, "gallery") for n in best if n.subject.seed is None]
         ),
@@ -208,13 +208,6 @@ def study_into(folder: Path, plan: Plan, pool: Pool, tally: Tally) -> Run:
         summary["explained"] = plan.label(settings.backbones[0])
         tables["controls"] = _with_seed(tables["controls"], plan.seed)
     return write_run(folder, "study", summary, tables)
-
-
-def split_table(ladder: Ladder) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"file": p.name, "label": p.label, "split": p.split, "digest": p.digest}
-        for p in ladder.collection.photos
-    )
 
 
 def _examples(ladder: Ladder) -> pd.DataFrame:

@@ -22,12 +22,15 @@ def run_subspace(model: Any, images: Any, labels: Any = None, **options: Any) ->
     with loading_libraries():
         from advdim.workflows.record import record_of_models
         from advdim.workflows.subspace import work as subspace
-        from advdim.workflows.target.preparing import prepared
+        from advdim.workflows.target.preparing import Candidate, prepared
         from advdim.workflows.target.reuse import source_key
+        from advdim.workflows.target.sampling import Wanted
 
-    with prepared(settings, model, images, labels, transform, spare=subspace.FITTING_IMAGES) as target:
+    candidates = [Candidate(settings.model, settings, model, transform)]
+    wanted = Wanted(settings.split, settings.limit, subspace.FITTING_IMAGES)
+    with prepared(candidates, images, labels, wanted) as (target,):
         rungs = subspace.rungs_of(settings, target)
-        record = record_of_models([target], model=model, images=images, labels=labels, transform=transform)
+        record = record_of_models(candidates, [target], images=images, labels=labels)
         with claimed(folder, "subspace", photo_paths(target.collection)) as claim:
             if not target.source or (settings.surrogate and not source_key(settings.surrogate)):
                 forget_results(claim.work)

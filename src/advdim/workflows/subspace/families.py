@@ -46,6 +46,7 @@ def resolved(
     names = list(dict.fromkeys(experiment.family for experiment in used if experiment.family != "full"))
     shared = all(sizes == first for sizes in others)
     return settings.model_dump() | {
+        "norm": "l2",
         "families": settings.families or names,
         "k": settings.k or (first if shared else None),
     }

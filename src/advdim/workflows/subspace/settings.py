@@ -4,16 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from advdim.settings.common import OfModel
+from advdim.settings.common import A_SAMPLE, OnHeldOut, Searching
 from advdim.settings.declaring import Count, Distinct, Listed, Positive, one_of, option
 
 FAMILIES = ("random", "pixels", "patch", "dct", "upsampled", "eigen", "mask", "basis")
 
 
-class SubspaceSettings(OfModel):
-    FIXED = ("norm", "step", "compare_pgd", "eight_bit", "save_examples")
-
-    limit: Count | None = option(64, "N", "Attack a seeded sample of N images, stratified by class.")
+class SubspaceSettings(OnHeldOut, Searching):
+    limit: Count | None = option(64, "N", A_SAMPLE)
     families: Annotated[list[Annotated[str, one_of("subspace", *FAMILIES)]], Listed, Distinct] | None = (
         option(None, "A,B", "random, pixels, dct, upsampled, eigen (these by default), patch.")
     )

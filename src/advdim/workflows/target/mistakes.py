@@ -12,7 +12,6 @@ from advdim.analysis import chance
 from advdim.data.class_names import map_classes
 from advdim.data.collection import Photo
 from advdim.data.decoding import read_all
-from advdim.data.pixels import as_unit
 from advdim.data.preprocessing import Preprocessing
 from advdim.errors import InputError
 from advdim.models.contract import Classifier, Model
@@ -104,9 +103,8 @@ def _other_inputs(setup: Setup) -> Iterator[Trial]:
     model, photos = setup.model, setup.photos[:TRIED]
 
     def read(preprocessing: Preprocessing) -> tuple[torch.Tensor, list[int]]:
-        pixels, skipped = read_all(photos, preprocessing)
-        labels = [setup.outputs[photo.label or ""] for photo in photos if photo.name not in skipped]
-        return torch.from_numpy(as_unit(pixels)), labels
+        readable, pixels, _ = read_all(photos, preprocessing, floats=True)
+        return torch.from_numpy(pixels), [setup.outputs[photo.label or ""] for photo in readable]
 
     def trial(advice: str, network: Model, images: torch.Tensor, labels: list[int]) -> Trial:
         try:

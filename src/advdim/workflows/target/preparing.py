@@ -14,7 +14,7 @@ from advdim.data.class_names import BY_WORDNET, imagenet, match_classes, output_
 from advdim.data.collection import Collection, Photo
 from advdim.data.preprocessing import Preprocessing, Size, checked_size, usual_size
 from advdim.data.spooling import listed
-from advdim.errors import InputError
+from advdim.errors import InputError, blaming
 from advdim.jobs.job import Lazy
 from advdim.models.adapters import as_classifier
 from advdim.models.checkpoint import needs_code
@@ -25,7 +25,7 @@ from advdim.models.predicting import channels_for
 from advdim.settings.common import Gating, OfModel
 from advdim.workflows.target import sanity
 from advdim.workflows.target.reuse import source_key
-from advdim.workflows.target.sampling import sampled
+from advdim.workflows.target.sampling import Wanted, sampled
 from advdim.workflows.target.target import Target, first_readable
 
 logger = logging.getLogger(__name__)
@@ -57,49 +57,23 @@ class Candidate:
 
 @contextmanager
 def prepared(
-    settings: OfModel,
-    model: Model | None,
-    images: Any,
-    labels: Any,
-    transform: Callable[..., Any] | None,
-    *,
-    spare: int,
-) -> Iterator[Target]:
-    """`spare` asks for that many other photos; without enough, up to half of all are set aside."""
-    candidate = Candidate(settings.model, settings, model, transform)
-    with prepared_together([candidate], images, labels, spare=spare) as (target,):
-        yield target
-
-
-@contextmanager
-def prepared_together(
-    candidates: Sequence[Candidate], images: Any, labels: Any, *, spare: int
+    candidates: Sequence[Candidate], images: Any, labels: Any, wanted: Wanted
 ) -> Iterator[list[Target]]:
     """All on the same photos, which are those that lie in the split of every one."""
     settings, several = candidates[0].settings, len(candidates) > 1
-    limit = settings.limit and settings.limit + spare
+    limit = wanted.limit and wanted.limit + wanted.spare
     with listed(
         images, labels, label_column=settings.label_column, limit=limit, seed=settings.seed
     ) as everything:
-        splits = [split_for(everything, one.settings.split, one.trained_file) for one in candidates]
+        splits = [split_for(everything, wanted.split, one.trained_file) for one in candidates]
         shared = set.intersection(*({photo.name for photo in inside(*pair)} for pair in splits))
         if several and not shared:
             raise InputError("No photo is a test photo of every model. Give others, or pass --split all.")
         targets = []
         for candidate, (collection, split) in zip(candidates, splits, strict=True):
-            with _blaming(candidate.name if several else None):
-                targets.append(_sane(_target(candidate, collection, split, shared, spare)))
+            with blaming(candidate.name if several else ""):
+                targets.append(_sane(_target(candidate, collection, replace(wanted, split=split), shared)))
         yield targets
-
-
-@contextmanager
-def _blaming(name: str | None) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if name is None or name in str(error):
-            raise
-        raise InputError(f"{name}: {error}") from error
 
 
 def _sane(target: Target) -> Target:
@@ -111,13 +85,10 @@ def _sane(target: Target) -> Target:
     return target
 
 
-def _target(
-    candidate: Candidate, everything: Collection, split: str | None, shared: set[str], spare: int
-) -> Target:
-    settings, model, transform = candidate.settings, candidate.model, candidate.transform
+def _target(candidate: Candidate, everything: Collection, wanted: Wanted, shared: set[str]) -> Target:
+    settings, model, transform, split = candidate.settings, candidate.model, candidate.transform, wanted.split
     device, given_names = devices.resolve(settings.device), read_class_names(settings.classes)
-    checkpoint, trained = candidate.checkpoint, candidate.trained_file
-    collection, photos, others, count, copies = sampled(settings, everything, split, shared, spare)
+    collection, photos, others, count, copies = sampled(everything, wanted, shared, settings.seed)
 
     loaded = Lazy(lambda: _load(settings, model, given_names, device))
     function = Lazy(lambda: transform or (load_function(settings.transform) if settings.transform else None))
@@ -138,10 +109,9 @@ def _target(
         split,
         sizes,
         channels=channels,
-        fit=settings.fit or (Origin(trained).fit if trained else None),
         transform=function,
         source=source_key(settings.model) if model is None and not settings.transform else None,
-        regime=Origin(checkpoint).regime if checkpoint else None,
+        regime=Origin(candidate.checkpoint).regime if candidate.checkpoint else None,
         sampled=count,
         copies=copies,
         listed_share=1.0 if splits else len(everything.photos) / entries,
@@ -177,9 +147,8 @@ def _sizes(
             raise InputError("transform is for photos, and these images are tensors already.")
         own = checked_size(span.shape[1:])
     elif transform:
-        own = checked_size(
-            first_readable(photos, Preprocessing((1, 1), model.channels, transform=transform))[1].shape[1:]
-        )
+        first = first_readable(photos, Preprocessing((1, 1), model.channels, transform=transform))
+        own = checked_size(first.pixels.shape[2:])
     else:
         own = checked_size(model.resolution) if model.resolution else usual_size([p.side for p in photos])
     sizes = {

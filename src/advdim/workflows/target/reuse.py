@@ -7,6 +7,7 @@ import torch
 
 from advdim import storage
 from advdim.attacks.attacker import Attacker
+from advdim.models.checkpoint import digests_of
 
 HUBS = ("timm", "torchvision", "hf")
 FILES = (".pt2", ".onnx", ".safetensors")
@@ -37,12 +38,4 @@ def fingerprint(attacker: Attacker) -> str:
     with attacker.holding(0):
         outputs = [attacker.reference(image) for image in (probe, torch.rand_like(probe))]
     state = [*model.state_dict().values(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
-    tensors = [
-        (t.dequantize() if t.is_quantized else t).detach().cpu().contiguous().flatten()
-        for t in (*state, *outputs)
-        if isinstance(t, torch.Tensor)
-    ]
-    return storage.key_of(
-        [storage.digest_of_bytes(t.view(torch.uint8).numpy().tobytes()) for t in tensors],
-        attacker.diagnosis.findings,
-    )
+    return storage.key_of(digests_of([*state, *outputs]), attacker.diagnosis.findings)

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import batched
 from statistics import mode
 
 import numpy as np
 import torch
 
 from advdim.analysis import chance
-from advdim.attacks.engine.sizes import chunk_size
 from advdim.data.class_names import ClassMapping, settle_order
-from advdim.data.pixels import as_unit
 from advdim.errors import InputError
 from advdim.progress import say
 from advdim.workflows.target.mistakes import Setup, likely_cause
@@ -25,13 +24,10 @@ def _predictions(target: Target, resolution: int) -> Iterator[tuple[list[str], l
     """The labels, if any, and the predictions so far, after each `CHECKED` photos."""
     attacker = target.attacker(resolution)
     labels, predictions = list[str](), list[int]()
-    for start in range(0, min(len(target.photos), MOST_CHECKED), CHECKED):
-        photos = target.photos[start : start + CHECKED]
-        pixels, skipped = target.read(photos, resolution)
-        if len(pixels):
-            labels += [photo.label for photo in photos if photo.label and photo.name not in skipped]
-            for batch in torch.from_numpy(as_unit(pixels)).split(chunk_size(pixels[0].size, target.device)):
-                predictions += attacker.logits(batch.to(target.device)).argmax(1).tolist()
+    for photos in batched(target.photos[:MOST_CHECKED], CHECKED):
+        if (read := target.read(photos, resolution)).photos:
+            labels += [photo.label for photo in read.photos if photo.label]
+            predictions += attacker.clean_logits(torch.from_numpy(read.pixels)).argmax(1).tolist()
             yield labels, predictions
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
 from advdim import storage
@@ -13,7 +12,7 @@ from advdim.attacks.attacker import Attacker
 from advdim.data.class_names import ClassMapping
 from advdim.data.collection import Collection, Photo, conflicts
 from advdim.data.copies import copies_note
-from advdim.data.decoding import read_all
+from advdim.data.decoding import Read, read_all
 from advdim.data.pixels import EIGHT_BIT, SIXTEEN_BIT, as_tensor, as_unit, levels_of
 from advdim.data.preprocessing import Preprocessing, Size
 from advdim.errors import InputError
@@ -39,7 +38,6 @@ class Target:
     split: str | None
     sizes: dict[int, Size]  # by resolution, which is the short side
     channels: int
-    fit: str | None  # None leaves the resize to the model's own recipe, if it has one
     transform: Lazy[Callable[..., Any] | None]
     source: str | None  # see reuse.source_key; None also for a model given as an object, or a transform
     regime: str | None  # in which a study trained it
@@ -68,23 +66,16 @@ class Target:
         """Of the grid that the files' values lie on, as the model gets them. A transform may stretch it."""
         if self.collection.levels == EIGHT_BIT or not self.transform.value:
             return self.collection.levels
-        pixels = first_readable(self.photos, self.preprocessing(self.resolutions[-1]))[1]
-        return levels_of(as_tensor(pixels)[None], DEPTHS) or SIXTEEN_BIT
+        return levels_of(as_tensor(self.first(self.resolutions[-1]).pixels), DEPTHS) or SIXTEEN_BIT
 
     def defended(self, defense: str, **options: Any) -> "Target":
         return replace(self, loaded=Lazy(lambda: defend(self.model, defense, **options)))
 
     def preprocessing(self, resolution: int) -> Preprocessing:
-        return Preprocessing(
-            self.sizes[resolution],
-            self.channels,
-            self.fit or "squash",
-            None if self.fit else self.model.recipe,
-            self.transform.value,
-            ladder=self.regime is not None,
-        )
+        size, transform = self.sizes[resolution], self.transform.value
+        return self.model.preprocessing(size, self.channels, self.settings.fit, transform)
 
-    def read(self, photos: Sequence[Photo], resolution: int) -> tuple[np.ndarray, dict[str, str]]:
+    def read(self, photos: Sequence[Photo], resolution: int) -> Read:
         return read_all(photos, self.preprocessing(resolution))
 
     def subject(self, resolution: int, defense: str | None = None) -> Subject:
@@ -97,7 +88,7 @@ class Target:
             storage.key_of(network, repr(self.preprocessing(resolution)), self.device.type),
             lambda: self.model,
             lambda photos: self.read(photos, resolution),
-            self.readable(resolution),
+            self.first(resolution).photos[0],
             self.outputs,
             self.device,
             tuple(self.attacker(resolution).probe.shape[1:]),
@@ -108,12 +99,12 @@ class Target:
         """For the checks that precede the jobs."""
         known, key = self.diagnosed.value, (self.model, resolution)
         if key not in known:
-            probe = as_unit(self.read([self.readable(resolution)], resolution)[0])
+            probe = as_unit(self.first(resolution).pixels)
             known[key] = Attacker(self.model, torch.from_numpy(probe).to(self.device), attacks=1)
         return known[key]
 
-    def readable(self, resolution: int) -> Photo:
-        return first_readable(self.photos, self.preprocessing(resolution))[0]
+    def first(self, resolution: int) -> Read:
+        return first_readable(self.photos, self.preprocessing(resolution))
 
     def describe(self, skipped: dict[str, str]) -> dict[str, Any]:
         """The summary's account of the data."""
@@ -160,11 +151,10 @@ class Target:
         return str(preprocessing).rstrip(".") if own else preprocessing.fit, str(preprocessing)
 
 
-def first_readable(photos: Sequence[Photo], preprocessing: Preprocessing) -> tuple[Photo, np.ndarray]:
+def first_readable(photos: Sequence[Photo], preprocessing: Preprocessing) -> Read:
     reasons: dict[str, str] = {}
     for photo in photos:
-        pixels, reason = read_all([photo], preprocessing)
-        if not reason:
-            return photo, pixels[0]
-        reasons |= reason
+        if (read := read_all([photo], preprocessing)).photos:
+            return read
+        reasons |= read.skipped
     raise InputError(f"None of the images can be read. {photos[0].name}: {reasons[photos[0].name]}")
