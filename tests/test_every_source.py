@@ -80,6 +80,39 @@ def test_an_image_folder_is_read_as_its_path_is(tmp_path):
     assert by_object.attacked.all() and by_object.adversarial.equal(by_path.adversarial)
 
 
+def test_a_studys_network_reads_its_photos_alike_however_it_is_given(tmp_path):
+    """They are wide, and so large that a study decodes them at half their size."""
+    for row, label in enumerate(LABELS):
+        (tmp_path / f"photos/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(PIXELS[row]).resize((2000, 1600), 0).save(tmp_path / f"photos/{label}/{row:02d}.jpg")
+    photos, options = tmp_path / "photos", {"resolutions": 8, "fit": "crop"}
+    advdim.export_dataset(photos, out=tmp_path / "set", **options)
+    files = sorted((tmp_path / "set").rglob("*.png"), key=lambda file: file.name)
+    truth = torch.from_numpy(np.stack([Image.open(file) for file in files])).permute(0, 3, 1, 2) / 255
+    study = advdim.run_study(
+        photos, out=tmp_path / "study", backbones="smallnet", epochs=1, localize=False, **options
+    )
+    file = study.folder / study.summary["networks"][0]["checkpoint"]
+    model = advdim.load_model(file)
+
+    assert advdim.load_images(photos, model=model, split="all").images.equal(truth)
+    wrong = (model(truth).argmax(1) + 1) % 3  # so that every image comes back unchanged
+    assert advdim.attack(model, ImageFolder(photos), wrong).adversarial.equal(truth)
+    by_name, by_object = (
+        measure(given, photos, tmp_path / name, split="all", allow_chance=True).summary["data"]["inputs"]
+        for name, given in (("name", file), ("object", model))
+    )
+    assert by_name == by_object
+    exported = advdim.load_model(advdim.export(model, tmp_path / "model.pt2").path)
+    assert "center" in advdim.load_images(photos, model=exported, limit=1).preprocessing
+
+
+def test_a_command_takes_only_the_settings_that_it_uses():
+    for run, options in ((advdim.run_harden, {"sigma": 0.25}), (advdim.run_subspace, {})):
+        with pytest.raises(advdim.InputError, match="Unknown setting 'save_examples'"):
+            run(Colors(), PIXELS, LABELS, save_examples=True, **options)
+
+
 def test_a_stream_may_name_its_classes_but_may_not_leave_one_out():
     images = torch.from_numpy(PIXELS).permute(0, 3, 1, 2)
     model = Colors()
