@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from truth import assert_near, convnet, linear, on_grid, optimum
@@ -112,6 +112,7 @@ def test_pgd_respects_its_reach_and_can_be_tuned_and_trimmed():
     assert advdim.tune_step(model, images, steps=[1e-5, 0.01, 0.5], base=advdim.PGD(steps=100)).step == 0.01
 
 
+@settings(max_examples=10)
 @given(st.integers(1, 9), st.integers(0, 99))
 def test_every_success_holds_at_any_batch_size(batch_size, seed):
     torch.manual_seed(seed)

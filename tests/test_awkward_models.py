@@ -116,7 +116,7 @@ def test_a_random_model_is_fooled_in_most_draws():
     assert (result.distance < optimum(net, images) + 0.05).all()
 
 
-def test_a_saturated_network_is_still_fooled():
+def test_a_saturated_network_is_still_fooled(unchallenged):
     net = linear((1, 4, 4), classes=2)
     images = torch.rand(6, 1, 4, 4).round()
 

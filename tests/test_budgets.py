@@ -10,6 +10,8 @@ from scipy.stats import binomtest
 
 import advdim
 
+pytestmark = pytest.mark.usefixtures("all_unchallenged")
+
 BIAS = (0, 0, 1.0)
 
 

@@ -112,7 +112,7 @@ def test_the_spot_check_exposes_a_wasteful_attack_and_leaves_its_distances(few_p
     assert "(loose) levels" in run.summary["answer"]
 
 
-def test_the_gate(command, color_model, few_photos, tmp_path):
+def test_the_gate(command, color_model, few_photos, tmp_path, unchallenged):
     arguments = ("measure", color_model, few_photos, "--out", tmp_path / "run", *QUICK, "--json")
     status, summary, _ = command(*arguments, "--fail-under", "1e-5")
     assert (
@@ -123,7 +123,7 @@ def test_the_gate(command, color_model, few_photos, tmp_path):
     assert command(*arguments, "--fail-under", 1.01 * summary["results"][0]["mse90"])[0] == 1
 
 
-def test_changed_photos_or_models_are_measured_again(few_photos, tmp_path):
+def test_changed_photos_or_models_are_measured_again(few_photos, tmp_path, unchallenged):
     def measured(bias):
         def model(x):
             return 10 * x.mean((2, 3)).flip(1) + torch.tensor([0, 0, bias])
@@ -215,7 +215,7 @@ def test_a_stored_run_opens_and_a_newer_one_is_refused(command, tmp_path):
     assert status == 2 and "newer advdim" in error
 
 
-def test_the_subspace_command(command, color_model, photos, tmp_path):
+def test_the_subspace_command(command, color_model, photos, tmp_path, unchallenged):
     options = (
         "--resolutions",
         8,

@@ -172,7 +172,7 @@ def test_a_published_style_of_gray_dncnn_loads(tmp_path):
 @pytest.mark.parametrize(
     "wrap", [lambda net: lambda x: net(x), lambda net: net.forward], ids=["lambda", "method"]
 )
-def test_a_defense_leaves_a_training_network_behind_a_function_untouched(wrap):
+def test_a_defense_leaves_a_training_network_behind_a_function_untouched(wrap, unchallenged):
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
     before = copy.deepcopy(net.state_dict())
     advdim.attack(advdim.defend(wrap(net), "jpeg"), on_grid(2, 3, 8, 8))
@@ -223,7 +223,7 @@ def test_a_factory_gets_a_normalization_in_front(color_model):
         ({"std": 0}, "positive"),
         ({"std": float("nan")}, "one number or 3"),
         ({"resolution": (3, 32, 32)}, "height, width"),
-        ({"resolution": 0}, "height, width"),
+        ({"resolution": 0}, "between 1 and 4096"),
         ({"classes": "a,b,c"}, "a list"),
     ],
 )

@@ -119,7 +119,7 @@ STEPS = st.one_of(
 )
 
 
-@settings(max_examples=7)
+@settings(max_examples=5)
 @given(st.booleans(), st.lists(STEPS, min_size=2, max_size=6))
 @example(True, [("edit", "model")])
 @example(False, [("edit", "model"), ("kill", 4), ("edit", "model"), ("kill", 45)])

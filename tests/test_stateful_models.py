@@ -112,7 +112,7 @@ def test_an_adapting_model_is_attacked_as_it_was_given(kind):
     assert (net(result.adversarial).argmax(1) != net(images).argmax(1)).all()
 
 
-def test_examples_hold_on_a_fresh_copy_of_one_that_answers_after_it_adapts():
+def test_examples_hold_on_a_fresh_copy_of_one_that_answers_after_it_adapts(unchallenged):
     model, images = Tent(net := linear(), steps=2), photos(3)
     model(photos())  # so that its optimizer has momentum
     before, fresh = state_of(model, net), copy.deepcopy(model)
@@ -123,7 +123,7 @@ def test_examples_hold_on_a_fresh_copy_of_one_that_answers_after_it_adapts():
         assert copy.deepcopy(fresh)(example[None]).argmax() != copy.deepcopy(fresh)(image[None]).argmax()
 
 
-def test_every_entry_point_leaves_an_adapting_model_untouched(tmp_path):
+def test_every_entry_point_leaves_an_adapting_model_untouched(tmp_path, unchallenged):
     model, images = Tent(net := linear()), photos()
     net(images).sum().backward()  # gradients of the caller's own
     before, distances = state_of(model, net), exact(net, images)

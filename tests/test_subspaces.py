@@ -89,7 +89,7 @@ def test_the_search_alone_reaches_the_optimum_where_the_box_bends_the_way(unchal
     assert_near(result.distance, optimum(model, images, target, basis=matrix(space)), 0.005)
 
 
-def test_a_subspace_with_no_example_gives_infinity():
+def test_a_subspace_with_no_example_gives_infinity(unchallenged):
     model, images = linear(SHAPE, 2), torch.rand(3, *SHAPE)
     normal = model[1].weight.diff(dim=0).detach().T
     blind = torch.linalg.qr(torch.cat([normal, torch.randn(108, 5)], 1)).Q[:, 1:]

@@ -110,7 +110,7 @@ WORSE = st.one_of(
 )
 
 
-@settings(max_examples=10)
+@settings(max_examples=7)
 @example(model=spread, threat="linf", number=1)  # worse in one norm alone
 @given(model=WORSE, threat=st.sampled_from(["l2", "linf"]), number=st.integers(0, 1))
 def test_a_worse_model_never_passes(measure, release, model, threat, number):

@@ -39,8 +39,6 @@ class Seeded(Settings):
 class Common(Seeded):
     out: str | None = option(None, "DIR", "The run folder. By default a folder under runs/.")
     images: Annotated[str, Field(min_length=1)]
-    resolutions: Resolutions | None = option(None, "64,128", "Image sizes in px.")
-    fit: Fit = option("squash", "squash|crop", "Resize the whole photo, or its central square.")
     label_column: Annotated[str | None, BeforeValidator(str)] = option(
         None, "NAME", "The column of a label file that holds the class."
     )
@@ -136,7 +134,7 @@ class OfModel(Described, Placed):
         None, "64,128", "Image sizes in px, or height x width as in 48x64. By default the model's own."
     )
     sizes: list[tuple[int, int]] | None = None  # those of the resolutions that were given as height x width
-    fit: Fit | None = option(  # type: ignore[assignment]
+    fit: Fit | None = option(
         None,
         "squash|crop",
         "Resize the whole photo, or its center. By default the model's recipe, or squash.",
@@ -236,6 +234,8 @@ class Gating(Settings):
 class Selecting(Common):
     """Which photos make a data set."""
 
+    resolutions: Resolutions | None = option(None, "64,128", "Image sizes in px.")
+    fit: Fit = option("squash", "squash|crop", "Resize the whole photo, or its central square.")
     preset: Annotated[str, one_of("preset", "food30", "vegseed", "resynthdb")] | None = option(
         None, "NAME", "The layout of one of the paper's sets: food30, vegseed or resynthdb."
     )
