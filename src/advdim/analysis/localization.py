@@ -30,7 +30,7 @@ Read = Callable[[np.ndarray], Any]  # row numbers to images
 
 @dataclass(frozen=True, repr=False)
 class Localization:
-    """`coverage` and `noise_rate` may need another fit, so they are computed when first read."""
+    """A set that holds most of a class. `coverage` and `noise_rate` may take another fit when first read."""
 
     method: str
     samples: int

@@ -37,21 +37,26 @@ class AttackResult:
         adversarial: The examples, or the clean image where none was found.
         distance: (N,) in the attack's norm: 0 if already fooled, and inf if no example was found.
         mse: (N,) the same examples' mean squared change.
+        prediction: (N,) for the clean images; multi-hot if the labels are.
+        attacked: (N,) True for the images that a success rate counts: those not yet fooled.
+        counted: (N,) False for a copy of an earlier image, which is in no figure.
+        steps: (N,) gradients taken, or queries made by a black-box attack.
+        findings: For each diagnostic that fired, the number of images concerned.
         loose: Whether the model may be far less robust than these distances say.
     """
 
-    adversarial: Tensor  # like the images; where `success` is False it is the clean image
-    distance: Tensor  # (N,) in `norm`; 0 if already fooled, inf if no example was found
-    mse: Tensor  # (N,)
-    prediction: Tensor  # (N,) for the clean images; multi-hot if the labels are
-    attacked: Tensor  # (N,) True for the images that a success rate counts: those not yet fooled
-    counted: Tensor  # (N,) False for a copy of an earlier image, which is in no figure
-    steps: Tensor  # (N,) gradients taken, or queries made by a black-box attack
+    adversarial: Tensor
+    distance: Tensor
+    mse: Tensor
+    prediction: Tensor
+    attacked: Tensor
+    counted: Tensor
+    steps: Tensor
     norm: str
     quantized: bool
-    findings: dict[str, int]  # images concerned, for each diagnostic that fired
+    findings: dict[str, int]
     audit: Audit | None = None  # of the method auto
-    loose: bool = False  # the model may be far less robust than these distances say
+    loose: bool = False
     calls: Tensor | None = None  # (N, calls) for a random model: the distance at which each goes wrong
     deepest: Tensor | None = None  # (N, budgets, C, H, W), where such a model was attacked at budgets alone
     levels: int = LEVELS  # of the grid that quantized examples lie on
@@ -59,6 +64,7 @@ class AttackResult:
 
     @property
     def success(self) -> Tensor:
+        """(N,) whether an example was found."""
         return self.distance.isfinite()
 
     @property
@@ -78,6 +84,7 @@ class AttackResult:
         return self._quantile(self.mse, rate)
 
     def distance_at(self, rate: float = 0.9) -> Estimate:
+        """The same in the attack's norm. A `rate` of 0.5 gives the median."""
         return self._quantile(self.distance, rate)
 
     def _quantile(self, values: Tensor, rate: float) -> Estimate:

@@ -21,13 +21,25 @@ SHOWN = 12  # images in a plot
 
 @dataclass(frozen=True, repr=False)
 class Images:
-    images: Tensor  # (N, C, H, W) in [0,1]
-    labels: Tensor | None  # (N,) indices into `classes`; None for unlabelled photos
+    """What `load_images` returns. Every function that takes images takes it.
+
+    Attributes:
+        images: (N, C, H, W) in [0,1].
+        labels: (N,) indices into `classes`, or None for unlabelled photos.
+        classes: The names of the classes.
+        files: Where each image came from.
+        splits: Each image's split, as the source gives it.
+        skipped: Why each unreadable file was left out.
+        preprocessing: The resize and crop, in words.
+    """
+
+    images: Tensor
+    labels: Tensor | None
     classes: list[str]
     files: list[str]
-    splits: list[str | None]  # as the source gives them
-    skipped: dict[str, str]  # why each unreadable file was left out
-    preprocessing: str = ""  # in words
+    splits: list[str | None]
+    skipped: dict[str, str]
+    preprocessing: str = ""
     indexed: bool = False  # `classes` are a model's outputs, and not merely the source's labels
     # Where the held-out split was taken unasked, this loads every split, for what trains.
     whole: "Callable[[], Images] | None" = field(default=None, compare=False)

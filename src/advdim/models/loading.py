@@ -38,13 +38,15 @@ def load_model(
 ) -> Classifier:
     """Load a classifier in eval mode, with its own normalization inside.
 
-    `name` is "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory", or the path of a .pt2, .onnx
-    or .keras file or of a study's checkpoint. "model.onnx:NAME" names the output that holds the class scores.
-    `weights` is a local checkpoint for timm, torchvision or a factory. For a study's network with a backbone
-    or a defense of your own, it is the checkpoint, and `name` is that code, as it was given to the study.
-    `mean` and `std`, of pixels in [0,1], replace the model's normalization or give it one. `resolution` is
-    the size that it was trained at: one number, or (height, width). `classes` names its outputs, and makes
-    CLIP or SigLIP a zero-shot classifier. `bgr` is for a network that takes blue first, as Caffe's do.
+    Args:
+        name: "timm:NAME", "torchvision:NAME", "hf:NAME" or "file.py:factory"; or the path of a .pt2, .onnx
+            or .keras file or of a study's checkpoint. "model.onnx:NAME" names the output with the scores.
+        weights: A local checkpoint for timm, torchvision or a factory. For a study's network with a backbone
+            or a defense of your own, give the checkpoint here and that code as `name`.
+        mean, std: The normalization, of pixels in [0,1]. It replaces the model's own, or gives it one.
+        resolution: The size that it was trained at: one number, or (height, width).
+        classes: The names of its outputs. They make CLIP or SigLIP a zero-shot classifier.
+        bgr: For a network that takes blue first, as Caffe's do.
     """
     size, names = _checked_resolution(resolution), _checked_names(classes)
     file = Path(weights).expanduser() if weights else None

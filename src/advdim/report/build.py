@@ -77,7 +77,7 @@ class Tables(dict[str, pd.DataFrame]):
 
 
 class Reported(Run):
-    """A run as its user gets it, which can show itself."""
+    """A run that can also show itself, as every function above returns it."""
 
     @classmethod
     def of(cls, run: Run) -> "Reported":

@@ -44,16 +44,26 @@ class NewerFormatError(InputError):
 
 @dataclass(frozen=True, repr=False)
 class Run:
+    """The results in a run folder.
+
+    Attributes:
+        folder: Where it is.
+        summary: The contents of summary.json.
+        tables: "samples", and whichever other tables of rows the run has.
+    """
+
     folder: Path
     summary: dict[str, Any]
-    tables: dict[str, pd.DataFrame]  # "samples", and whichever other row tables the run has
+    tables: dict[str, pd.DataFrame]
 
     @property
     def samples(self) -> pd.DataFrame:
+        """A row for each image and attack."""
         return self.tables["samples"]
 
     @property
     def report(self) -> Path:
+        """The page to open in a browser."""
         return self.folder / REPORT
 
     @property

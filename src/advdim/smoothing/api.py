@@ -31,14 +31,23 @@ SHOWN = (0.0, 1.0, 2.0)  # radii in a summary, in sigmas
 
 @dataclass(frozen=True, repr=False)
 class Certificates:
-    """Of the smoothed model, which answers with the class that most noisy copies of an image are given."""
+    """What `certify` proved of the smoothed model, which answers with the class of most noisy copies.
 
-    prediction: Tensor  # (N,); -1 where it abstains
-    radius: Tensor  # (N,): no smaller L2 change alters `prediction`; 0 where it abstains
-    correct: Tensor  # (N,): it answers, and with the label if there is one
-    draws: Tensor  # (N,) spent on each image
-    distance: Tensor | None  # (N,) with `attack`: a change of this size makes it wrong; inf if none was found
-    counted: Tensor  # (N,) False for a copy of an earlier image, which is in no figure
+    Attributes:
+        prediction: (N,) its answer, or -1 where it abstains.
+        radius: (N,) no smaller L2 change alters `prediction`; 0 where it abstains.
+        correct: (N,) whether it answers, and with the label if there is one.
+        draws: (N,) the noisy copies spent on each image.
+        distance: (N,) with `attack`, a change of this size makes it wrong; inf if none was found.
+        counted: (N,) False for a copy of an earlier image, which is in no figure.
+    """
+
+    prediction: Tensor
+    radius: Tensor
+    correct: Tensor
+    draws: Tensor
+    distance: Tensor | None
+    counted: Tensor
     smoothing: Smoothing
     eps: float | None  # the only radius that was tried, if one was given
     labelled: bool
@@ -117,9 +126,10 @@ def certify(
 
     Args:
         model, images, labels, device, batch_size: As for `attack`. Train the model under the same noise.
-        sigma: The deviation of the Gaussian noise, on pixels in [0,1].
-        draws: The most for an image. They bound the radius: 10,000 allow 3.2 sigma, and 100,000 3.8.
-        alpha: The chance that an image's certificate is wrong.
+        sigma: The deviation of the Gaussian noise, on pixels in [0,1]; 0.25 by default.
+        draws: The most noisy copies for an image. They bound the radius: the default of 10,000 allows
+            3.2 sigma, and 100,000 allow 3.8.
+        alpha: The chance that an image's certificate is wrong; 0.001 by default.
         eps: If only this L2 radius matters, each image stops once it is certified or out of reach.
         attack: Also search for a change that turns the smoothed model, as an upper bound.
     """

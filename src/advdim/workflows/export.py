@@ -61,12 +61,17 @@ def export(
     overwrite: bool = False,
     split: CarriedSplit | None = None,
 ) -> Exported:
-    """Write a model, or what `load_model` opens, as .safetensors, .pt2 or .onnx: the ending of `out`.
+    """Write a model as .safetensors, .pt2 or .onnx, and check the file's outputs against the model's.
 
-    The file's outputs are checked against the model's, on random images and on a sample of `images`.
-    A file that is in the way is replaced only with `overwrite`, and never if the model came from it.
-    With `sigma`, the file is the smoothed classifier, in which `draws` noisy copies vote: 100 by default.
-    `split` is how `harden` has its file carry the photos that it was trained on.
+    Args:
+        model: A model, or a name that `load_model` opens.
+        out: The file to write. Its ending chooses the format.
+        weights, mean, std, resolution, classes, bgr: As for `load_model`.
+        sigma: Write the smoothed classifier, which votes on copies of the image with this much noise.
+        draws: How many copies vote: 100 by default.
+        images: Photos to check the file on, beside random images.
+        overwrite: Replace a file that is in the way. The file that the model came from is never replaced.
+        split: How `harden` has its file name the photos that it was trained on.
     """
     path, name = Path(out).expanduser(), str(model) if isinstance(model, str | Path) else None
     _check_place(path, name, weights, overwrite)

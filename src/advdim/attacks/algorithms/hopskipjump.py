@@ -34,7 +34,7 @@ class HopSkipJump(Attack):
     """Needs the predicted class only, in L2 or L-infinity."""
 
     queries: int = 10_000
-    norms: ClassVar = ("l2", "linf")
+    norms: ClassVar[tuple[str, ...]] = ("l2", "linf")
 
     def run(self, results: Results, rows: Tensor) -> None:
         """From the best example held, or else from an image of another class."""

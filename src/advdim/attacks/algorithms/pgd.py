@@ -24,15 +24,19 @@ TRIM_PASSES = 12
 class PGD(Attack):
     """Unit-gradient steps on cross-entropy from the clean image. The defaults are the paper's.
 
-    `bisect=True` departs from it by trimming the last step's overshoot.
+    Attributes:
+        step: The L2 length of a step.
+        steps: The most that an image takes.
+        radius: The largest change, in L2.
+        bisect: Depart from the paper by trimming the last step's overshoot.
     """
 
     step: float = 0.01
     steps: int = 5000
     radius: float = 1000.0
     bisect: bool = False
-    norms: ClassVar = ("l2",)
-    needs_gradient: ClassVar = True
+    norms: ClassVar[tuple[str, ...]] = ("l2",)
+    needs_gradient: ClassVar[bool] = True
     last_look: ClassVar[int] = 1  # passes after the last step, to see whether it worked
 
     def __post_init__(self) -> None:

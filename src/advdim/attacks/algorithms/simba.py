@@ -43,8 +43,8 @@ class SimBA(Attack):
 
     queries: int = 10_000
     step: float | None = None
-    norms: ClassVar = ("l2",)
-    clips: ClassVar = False
+    norms: ClassVar[tuple[str, ...]] = ("l2",)
+    clips: ClassVar[bool] = False
 
     def run(self, results: Results, rows: Tensor) -> None:
         x, constraints = results.problem.x, results.constraints

@@ -51,7 +51,7 @@ class Square(Attack):
     """Needs scores only: random search that rewrites one square at a time, in L2 or L-infinity."""
 
     queries: int = 5000
-    norms: ClassVar = ("l2", "linf")
+    norms: ClassVar[tuple[str, ...]] = ("l2", "linf")
 
     def run(self, results: Results, rows: Tensor) -> None:
         def start(problem: Problem, _: Tensor) -> Pattern:

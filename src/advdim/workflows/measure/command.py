@@ -26,14 +26,17 @@ def measure(
     oracle: str | Callable[..., Any] | None = None,
     **options: Any,
 ) -> Run:
-    """Attack `model`, a name or an object, on `images` at each resolution.
+    """Attack `model` on `images` at each resolution, and write a run folder with a report.
 
-    A list of models, or a dict from names to models, is compared on the same photos. `weights`, `mean`,
-    `std`, `classes`, `transform` and `fit` may then be dicts too, by a model's name or its place from 0.
-    `images` is a path, a tensor, an array, a list, a Dataset, a DataLoader or the result of `load_images`.
-    `labels` are for those that bring none. `transform` may be a function from a PIL image to pixels in [0,1].
-    `oracle` is a labelling function from images to classes, which the error-region risk needs.
-    `method` may be whatever `advdim.attack` takes.
+    Args:
+        model: A name or an object. A list of models, or a dict from names to models, is compared on the same
+            photos. `weights`, `mean`, `std`, `classes`, `transform` and `fit` may then be dicts too, by a
+            model's name or its place from 0.
+        images: A path, a tensor, an array, a list, a Dataset, a DataLoader or the result of `load_images`.
+        labels: For images that bring none.
+        oracle: A function from images to their true classes, which the error-region risk needs.
+        options: Those of `advdim measure`, with underscores. `transform` may be a function from a PIL image
+            to pixels in [0,1], and `method` whatever `advdim.attack` takes.
     """
     if out := options.get("out"):  # first of all, since even the arguments may be bad
         withdraw(Path(out).expanduser(), options.get("baseline"))
