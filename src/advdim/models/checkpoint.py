@@ -148,5 +148,6 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
                 f"With {' and '.join(one.name for one in code)}, {path} does not give the outputs that it "
                 f"gave after training. Name {','.join(needed.values())} as it was then."
             )
-    model.regime, model.fit = Origin(path).regime, Origin(path).fit
+    origin = Origin(path)
+    model.regime, model.fit = origin.regime, origin.fit
     return model.eval()
