@@ -69,8 +69,8 @@ def test_the_audit_works_in_l0():
 
 def test_the_answer_does_not_hang_on_the_seed_or_the_batch():
     model, images = network(blind=0.3), digits()[0][:16]
-    results = [advdim.attack(model, images, seed=seed).distance for seed in range(2)]
-    results.append(torch.cat([advdim.attack(model, few).distance for few in images.split(8)]))
+    results = [advdim.attack(model, images, seed=seed).distance for seed in range(3)]
+    results.append(torch.cat([advdim.attack(model, few).distance for few in images.split(4)]))
     assert all(abs(ratio(distance, results[0]) - 1) < 0.05 for distance in results)
 
 

@@ -174,8 +174,8 @@ def test_every_entry_point_gives_one_diagnosis_and_one_figure():
     model, images = convnet(), torch.rand(8, 3, 12, 12)
     model[2] = model[4] = WinnersTakeAll()
     eps = advdim.attack(model, images, norm="linf", effort="quick").distance_at(0.5).value
-    result = advdim.attack(model, images, norm="linf", eps=eps, effort="quick")
-    score = advdim.robust_accuracy(model, images, eps=eps, norm="linf", effort="quick")
+    result = advdim.attack(model, images, norm="linf", eps=eps)
+    score = advdim.robust_accuracy(model, images, eps=eps, norm="linf")
     assert "masked" in result.findings and "masked" in score.findings and result.loose and score.loose
     assert result.robust_accuracy(eps) == pytest.approx(score.value, abs=0.13)
     assert "(loose)" in str(result.mse_at(0.9)) and "(loose)" in repr(score)
