@@ -11,7 +11,7 @@ import advdim
 SOURCE = Path(advdim.__file__).parents[1]
 LAYERS = {
     "advdim": "cli workflows report jobs runs analysis training smoothing attacks loading models data "
-    "plots settings bounds",
+    "plots upgrade settings bounds",
     "advdim.attacks": "strategy algorithms judging speedups diagnostics engine constraints",
 }
 FILES = {

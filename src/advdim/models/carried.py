@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from advdim import storage
 from advdim.data.collection import Photo
+from advdim.upgrade.networks import upgraded_description
 
 CHECKPOINT_KEY, EXPORT_KEY = "advdim", "advdim.json"  # of the description, in a study's file and in any other
 # Hexadecimal digits. A million photos then take a quarter of what a safetensors header may hold.
@@ -42,6 +43,11 @@ def splits_by(key: str, carried: CarriedSplit) -> dict[str, str]:
 
 
 def described_in(path: Path) -> dict[str, Any]:
+    """What the file says of itself. It always has a "regime" and a "fit", which may be None."""
+    return upgraded_description(path, _stored_description(path))
+
+
+def _stored_description(path: Path) -> dict[str, Any]:
     """Empty for a file that advdim did not write, and for a damaged one, whose loader names the cause."""
     try:
         if path.suffix.lower() == ".pt2":

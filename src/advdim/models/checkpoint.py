@@ -19,9 +19,9 @@ from advdim.models.contract import Classifier
 from advdim.models.defenses import behind
 from advdim.models.denoiser import DnCNN
 from advdim.models.jpeg import JPEG
-from advdim.models.origin import Origin
 from advdim.models.own_code import Code, own_backbone, own_defense, sketch
 from advdim.models.weights import load_into, read_weights, unreadable, without_architecture
+from advdim.upgrade.networks import upgraded_description
 
 FORMAT_VERSION = 2  # only for a network that needs its author's code. Every other one is written as 1
 STEADY_PASSES = 8  # a defense that draws one of a few choices seldom draws the same one so often
@@ -112,7 +112,7 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
     metadata = read_metadata(path)
     if CHECKPOINT_KEY not in metadata:
         raise without_architecture(path)
-    about = json.loads(metadata[CHECKPOINT_KEY])
+    about = upgraded_description(path, json.loads(metadata[CHECKPOINT_KEY]))
     if about["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"{path} was written by a newer advdim (format {about['format_version']}). Upgrade to open it."
@@ -148,6 +148,5 @@ def load_checkpoint(path: Path, code: Sequence[Code] = ()) -> Classifier:
                 f"With {' and '.join(one.name for one in code)}, {path} does not give the outputs that it "
                 f"gave after training. Name {','.join(needed.values())} as it was then."
             )
-    origin = Origin(path)
-    model.regime, model.fit = origin.regime, origin.fit
+    model.regime, model.fit = about["regime"], about["fit"]
     return model.eval()

@@ -190,7 +190,7 @@ def _move_in(draft: Path, folder: Path) -> None:
 
 
 def _keep_own_settings(folder: Path, draft: Path) -> None:
-    """Before 0.3.0, a file of that name in a run folder could only be the user's."""
+    """A file of that name that no run has listed is the user's."""
     path = folder / SETTINGS
     listed = any(SETTINGS in _listed(listing) for listing in (folder / MARKER).glob("*.json"))
     if path.is_file() and (draft / SETTINGS).exists() and not listed:

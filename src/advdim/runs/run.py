@@ -16,8 +16,8 @@ import pandas as pd
 from advdim import __version__, storage
 from advdim.errors import InputError, first_line
 from advdim.runs.redaction import redacted
-from advdim.runs.upgrade import upgraded
 from advdim.runs.verdict import sentence
+from advdim.upgrade.results import upgraded
 
 FORMAT_VERSION = 1
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old

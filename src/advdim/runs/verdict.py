@@ -8,10 +8,9 @@ WITHDRAWN: dict[str, Any] = {
     "conditions": [],
 }
 OUTCOMES = {True: "passed", False: "failed", None: "has no verdict"}
-OPENING = "The release gate "
 
 
 def sentence(summary: dict[str, Any]) -> str:
     """Empty for a run that is no gate."""
     gate = summary.get("gate")
-    return f"{OPENING}{OUTCOMES[gate['passed']]}: {gate['reason']}." if gate else ""
+    return f"The release gate {OUTCOMES[gate['passed']]}: {gate['reason']}." if gate else ""

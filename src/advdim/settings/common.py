@@ -80,7 +80,8 @@ class Searching(Placed):
     @model_validator(mode="after")
     def _options_apply(self) -> Self:
         if self.step and not self.runs_pgd:
-            raise InputError("step is PGD's: use it with method pgd or with compare_pgd.")
+            beside = " or with compare_pgd" if isinstance(self, Attacking) else ""
+            raise InputError(f"step is PGD's: use it with method pgd{beside}.")
         if self.queries and self.method not in METHODS[2:]:
             raise InputError("queries is the budget of simba, square and hopskipjump.")
         if self.effort != "default" and self.method != "auto":

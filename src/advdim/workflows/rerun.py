@@ -14,7 +14,8 @@ from advdim.runs import invocation
 from advdim.runs.run import SETTINGS, SUMMARY, WORKFLOWS, Run, open_run
 from advdim.settings.common import Common
 from advdim.settings.declaring import one_of, validated
-from advdim.settings.files import RECORD, read_toml, without_none
+from advdim.settings.files import RECORD, read_toml
+from advdim.upgrade.settings import explaining_refusal, upgraded_settings
 from advdim.workflows.harden.settings import HardenSettings
 from advdim.workflows.localize.settings import LocalizeSettings
 from advdim.workflows.measure.models import OWN
@@ -30,10 +31,6 @@ SCHEMAS: dict[str, type[Common]] = {
     "subspace": SubspaceSettings,
     "localize": LocalizeSettings,
 }
-EARLIER_RELEASE = (
-    "It is from before 0.3.0, which did not record the working directory or which inputs were objects in "
-    "memory. Rerun it from where it was run."
-)
 
 
 class Recorded(BaseModel):
@@ -57,11 +54,8 @@ def rerun(run: str | Path, out: str | Path, **options: Any) -> Run:
         raise InputError(
             f"{earlier.folder} compares other runs. Rerun those, and give them to advdim report."
         )
-    path, options = earlier.folder / SETTINGS, {k: v for k, v in options.items() if v is not None}
-    if RECORD in earlier.summary and path.exists():
-        values = read_toml(path)
-    else:
-        path, values = earlier.folder / SUMMARY, _from_summary(earlier.summary)
+    options = {key: value for key, value in options.items() if value is not None}
+    path, values = _stored_settings(earlier)
     with blaming(path):
         recorded = _checked(values)
     if missing := [name for name in recorded.in_memory if name not in options]:
@@ -70,13 +64,12 @@ def rerun(run: str | Path, out: str | Path, **options: Any) -> Run:
             f"the same from Python: advdim.rerun(RUN, NEW, {', '.join(f'{name}=...' for name in missing)})."
         )
     repeating = replace(invocation.current(), repeats=earlier)
-    with chdir(_working_directory(recorded)), invocation.invoked(repeating):
-        try:
-            return _run(recorded.kind, _as_arguments(values) | options | {"out": str(out)})
-        except InputError as error:
-            if RECORD in earlier.summary:
-                raise
-            raise InputError(f"{earlier.folder} cannot be rerun: {error} {EARLIER_RELEASE}") from error
+    with (
+        chdir(_working_directory(recorded)),
+        invocation.invoked(repeating),
+        explaining_refusal(earlier.folder, earlier.summary),
+    ):
+        return _run(recorded.kind, _as_arguments(values) | options | {"out": str(out)})
 
 
 def _apart(earlier: Path, out: str | Path) -> Path:
@@ -86,26 +79,14 @@ def _apart(earlier: Path, out: str | Path) -> Path:
     return new
 
 
-def _from_summary(summary: dict[str, Any]) -> dict[str, Any]:
-    """What settings.toml would hold."""
-    kind = {"kind": summary["kind"]}
-    if RECORD in summary:
-        return summary[RECORD]["settings"] | {RECORD: summary[RECORD] | kind}
-    values = _chosen(summary["kind"], summary["settings"])
-    if "models" in summary:
-        values = {key: value for key, value in values.items() if key not in ("model", *OWN)}
-        values["models"] = {
-            name: without_none({key: own["settings"].get(key) for key in ("model", *OWN)})
-            for name, own in summary["models"].items()
-        }
-    return values | {RECORD: kind}
-
-
-def _chosen(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the defaults, some of which are refused where they have no effect. A budget needs its norm."""
-    fields = SCHEMAS[kind].model_fields
-    known = {key: value for key, value in without_none(settings).items() if key in fields}
-    return {key: value for key, value in known.items() if key == "norm" or value != fields[key].default}
+def _stored_settings(run: Run) -> tuple[Path, dict[str, Any]]:
+    """The file that holds them, and its values as settings.toml has them."""
+    summary, kind = run.summary, run.summary["kind"]
+    if RECORD not in summary:
+        return run.folder / SUMMARY, upgraded_settings(summary, SCHEMAS[kind], ("model", *OWN))
+    if (run.folder / SETTINGS).exists():
+        return run.folder / SETTINGS, read_toml(run.folder / SETTINGS)
+    return run.folder / SUMMARY, summary[RECORD]["settings"] | {RECORD: summary[RECORD] | {"kind": kind}}
 
 
 def _checked(values: dict[str, Any]) -> Recorded:

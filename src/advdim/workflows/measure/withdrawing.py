@@ -8,8 +8,8 @@ from advdim.report.build import write_page
 from advdim.report.gate import TABLE
 from advdim.runs.folder import INCOMPLETE, locked
 from advdim.runs.run import MARKER, REPORT, SUMMARY, check_format, open_run, read_summary, write_summary
-from advdim.runs.upgrade import without_verdict_in_answer
 from advdim.runs.verdict import WITHDRAWN
+from advdim.upgrade.results import without_verdict_in_answer
 
 
 def withdraw(folder: Path, baseline: str | Path | None) -> None:

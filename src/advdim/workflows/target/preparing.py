@@ -17,10 +17,11 @@ from advdim.data.spooling import listed
 from advdim.errors import InputError, blaming
 from advdim.jobs.job import Lazy
 from advdim.models.adapters import as_classifier
+from advdim.models.carried import described_in
 from advdim.models.checkpoint import needs_code
 from advdim.models.contract import Classifier, Model, in_float32
 from advdim.models.loading import described_by_user, load_function, load_model
-from advdim.models.origin import SUFFIX, TRAINED_SUFFIXES, Origin, inside, split_for
+from advdim.models.origin import SUFFIX, TRAINED_SUFFIXES, inside, split_for
 from advdim.models.predicting import channels_for
 from advdim.settings.common import Gating, OfModel
 from advdim.workflows.target import sanity
@@ -111,7 +112,7 @@ def _target(candidate: Candidate, everything: Collection, wanted: Wanted, shared
         channels=channels,
         transform=function,
         source=source_key(settings.model) if model is None and not settings.transform else None,
-        regime=Origin(candidate.checkpoint).regime if candidate.checkpoint else None,
+        regime=described_in(candidate.checkpoint)["regime"] if candidate.checkpoint else None,
         sampled=count,
         copies=copies,
         listed_share=1.0 if splits else len(everything.photos) / entries,

@@ -1,11 +1,9 @@
-"""What a run lacks because an earlier advdim wrote it, supplied so that no reader has to ask."""
+"""What the summary and the rows of an earlier advdim lack."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from advdim.runs.verdict import OPENING
 
 ATTACK_TABLES = ("samples", "validation", "controls")
 # The findings that make each flag true in a run that has none. Only another method than auto is outdone.
@@ -16,6 +14,7 @@ LOOSE_BY = {
     "distance_default_loose": NO_GRADIENT,
 }
 FIRST_ATTACK = "3"  # the revision of the attack in 0.1.0, which did not record it
+VERDICT_OPENING = "The release gate "
 Tables = dict[str, pd.DataFrame]
 
 
@@ -50,7 +49,7 @@ def without_verdict_in_answer(summary: dict[str, Any]) -> dict[str, Any]:
     """Up to 0.2.0, the answer ended in the gate's verdict."""
     if "gate" not in summary or "answer" not in summary:
         return summary
-    return summary | {"answer": summary["answer"].partition(OPENING)[0].rstrip()}
+    return summary | {"answer": summary["answer"].partition(VERDICT_OPENING)[0].rstrip()}
 
 
 def _with_its_release(summary: dict[str, Any]) -> dict[str, Any]:
