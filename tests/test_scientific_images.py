@@ -95,6 +95,24 @@ def test_so_is_every_band_of_8_bits(kind, tmp_path):
     assert ((advdim.load_images(tmp_path, SIDE).images * 255).round().numpy() == values).all()
 
 
+@pytest.mark.parametrize("top, white", [(TWELVE_BIT, SIXTEEN_BIT), (255, 255)])
+@pytest.mark.parametrize("kind, dtype", [("TIFF stack", np.int32), ("NumPy", np.int64)])
+def test_a_dark_scan_in_a_wide_type_has_the_scale_of_the_others(kind, dtype, top, white, tmp_path):
+    suffix, bands, write = WRITERS[kind]
+    values, scans = {"a/0": 40, "a/1": 60, "b/0": 200, "b/1": top}, tmp_path / "scans"
+    for name, value in values.items():
+        (scans / name).parent.mkdir(parents=True, exist_ok=True)
+        write(scans / f"{name}{suffix}", np.full((bands, SIDE, SIDE), value, dtype))
+    read = advdim.load_images(scans, SIDE).images.mean((1, 2, 3)) * white
+    assert read.tolist() == pytest.approx(list(values.values()), rel=1e-4)
+
+    run = advdim.measure(Brightness(bands, 100 / white), scans, out=tmp_path / "run", limit=1)
+    (row,) = run.samples.itertuples()
+    gap = abs(values[row.file.removesuffix(suffix)] - 100) / white
+    assert row.distance == pytest.approx(gap * row.dimension**0.5, rel=0.01)
+    assert run.summary["data"]["levels"] == white
+
+
 def test_transparency_in_a_tiff_is_no_band(tmp_path):
     Image.new("RGBA", (4, 4), (255, 0, 0, 255)).save(tmp_path / "red.tif")
     assert advdim.load_images(tmp_path, 4).images[0, :, 0, 0].tolist() == [1, 0, 0]

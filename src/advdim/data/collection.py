@@ -55,6 +55,7 @@ class Photo:
     side: int = 0  # the shorter one
     bands: int = 3  # 3 for a gray image too
     levels: int = 255  # steps from black to white
+    white: int | None = None  # of its collection, for a type that does not tell it. See depth.py
     cell: Cell | None = None
     span: Span | None = None
 

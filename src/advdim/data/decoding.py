@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -39,7 +39,7 @@ def in_parallel[S, T](work: Callable[[S], T], items: Iterable[S]) -> Iterator[T]
 
 def attempts[T](
     work: Callable[[Photo, Path | bytes], T], photos: Sequence[Photo], what: str
-) -> Iterator[tuple[int, T | str]]:
+) -> Generator[tuple[int, T | str]]:
     """Each photo's place, and `work` on it and its file or the reason why that fails.
 
     Files come in order, and images in a table in the order of their rows.
@@ -94,7 +94,7 @@ def inspected(collection: Collection) -> Collection:
         if photo.digest:
             return photo, None
         side, bands, levels = header(file)
-        photo = replace(photo, cell=None, side=side, bands=bands, levels=levels)
+        photo = replace(photo, cell=None, side=side, bands=bands, levels=photo.white or levels)
         if isinstance(file, Path):
             return replace(photo, path=file, digest=storage.digest_of(file)), None
         digest = storage.digest_of_bytes(file)
@@ -129,7 +129,7 @@ def picture(photo: Photo) -> Picture:
 def decoded(photos: Sequence[Photo], preprocessing: Preprocessing) -> Iterator[tuple[int, np.ndarray | str]]:
     def decode(photo: Photo, file: Path | bytes) -> np.ndarray:
         if not photo.span:
-            return preprocessing.of_file(file)
+            return preprocessing.of_file(file, photo.white)
         if photo.span.prepared:
             return preprocessing.of_input(stored(photo))
         return preprocessing.of_picture(picture(photo))

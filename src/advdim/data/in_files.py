@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from advdim.data.collection import Collection, Photo, with_labels
+from advdim.data.depth import with_one_white
 from advdim.data.hub import list_dataset
 from advdim.data.listing import list_images
 
@@ -20,7 +21,7 @@ def in_files(source: Any, label_column: str | None = None) -> Collection | None:
 
 def list_image_folder(source: Any) -> Collection:
     photos = [Photo(Path(p).relative_to(source.root).as_posix(), Path(p)) for p, _ in source.samples]
-    return with_labels(photos, [label for _, label in source.samples], source.classes)
+    return with_one_white(with_labels(photos, [label for _, label in source.samples], source.classes))
 
 
 def _is_hugging_face(source: Any) -> bool:

@@ -94,7 +94,10 @@ def _decoded(photo: Photo, resolutions: Sequence[int], bands: int, fit: str) -> 
     views = {
         draft: picture(photo) if photo.span else read(photo.path, bands, draft=draft) for draft in drafts
     }
-    rungs = [Preprocessing((r, r), bands, fit).of_picture(views[r <= DRAFT_UP_TO]) for r in resolutions]
+    rungs = [
+        Preprocessing((r, r), bands, fit).of_picture(views[r <= DRAFT_UP_TO], photo.white)
+        for r in resolutions
+    ]
     return rungs, storage.digest_of_bytes(views[True].tobytes())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from advdim.data.array_files import ARRAY_SUFFIXES, list_arrays
 from advdim.data.collection import Collection, Photo, collected, folded, sample
 from advdim.data.decoding import inspected
+from advdim.data.depth import with_one_white
 from advdim.data.folders import list_folder
 from advdim.data.hub import list_dataset, list_parquet, parquet_files
 from advdim.data.label_table import read_table
@@ -29,12 +30,14 @@ def list_images(source: str | Path, label_column: str | None = None) -> Collecti
     if path.is_dir():
         if (path / "dataset_dict.json").exists() or any(path.glob("data-*.arrow")):
             return list_dataset(path, label_column)
-        return list_parquet(path, label_column) if parquet_files(path) else list_folder(path, label_column)
+        if parquet_files(path):
+            return list_parquet(path, label_column)
+        return with_one_white(list_folder(path, label_column))
     suffix = path.suffix.lower()
     if suffix in ARRAY_SUFFIXES:
         return list_arrays(path)
     if suffix in TABLE_SUFFIXES:
-        return read_table(path, label_column)
+        return with_one_white(read_table(path, label_column))
     return list_parquet(path, label_column) if suffix == ".parquet" else Collection([Photo(path.name, path)])
 
 

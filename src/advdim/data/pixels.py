@@ -89,6 +89,11 @@ def compact(image: Tensor) -> np.ndarray:
     return levels if np.array_equal(as_unit(levels), values) else values.clip(0, 1)
 
 
+def is_wide(values: np.ndarray) -> bool:
+    """Whether they are whole numbers in a type of over 16 bits."""
+    return values.dtype.kind in "iu" and values.itemsize > 2
+
+
 def white_of(values: np.ndarray) -> int:
     """The value of white. A type of over 16 bits does not tell it, so the values must leave no doubt."""
     if values.dtype.kind == "b":

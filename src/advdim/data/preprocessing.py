@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from advdim.data.formats import File
-from advdim.data.pixels import as_gray, as_tensor, compact, from_stored, white_of, with_channels
+from advdim.data.pixels import as_gray, as_tensor, compact, from_stored, is_wide, white_of, with_channels
 from advdim.data.viewing import COLORS, DRAFT_UP_TO, Picture, read
 from advdim.errors import InputError, first_line
 from advdim.limits import check_resolution
@@ -29,14 +29,17 @@ class Preprocessing:
     transform: Callable[[Any], Any] | None = None
     ladder: bool = False  # decode a large JPEG at a fraction of its size, as a study does
 
-    def of_file(self, file: File) -> np.ndarray:
+    def of_file(self, file: File, white: int | None = None) -> np.ndarray:
+        """`white` is that of a type that does not tell its own."""
         viewer = not (self.transform or self.recipe)
         draft = viewer and self.ladder and max(self.size) <= DRAFT_UP_TO
-        return self.of_picture(read(file, self.channels, viewer=viewer, draft=draft))
+        return self.of_picture(read(file, self.channels, viewer=viewer, draft=draft), white)
 
-    def of_picture(self, picture: Picture) -> np.ndarray:
+    def of_picture(self, picture: Picture, white: int | None = None) -> np.ndarray:
         if isinstance(picture, np.ndarray):
-            return self._transformed(_as_stored(picture)) if self.transform else self._of_values(picture)
+            if self.transform:
+                return self._transformed(_as_stored(picture))
+            return self._of_values(picture, white if white and is_wide(picture) else white_of(picture))
         if self.channels == 1 and (self.transform or not self.recipe):
             picture = picture.convert("L")
         if self.transform:
@@ -46,13 +49,12 @@ class Preprocessing:
     def _resized(self, image: Image.Image) -> np.ndarray:
         return self.recipe(image, self.size) if self.recipe else planes(resized(image, self.size, self.fit))
 
-    def _of_values(self, values: np.ndarray) -> np.ndarray:
+    def _of_values(self, values: np.ndarray, white: int) -> np.ndarray:
         """Band by band, and back onto the file's own levels."""
-        bands = [self._resized(Image.fromarray(band)) for band in from_stored(values)]
+        bands = [self._resized(Image.fromarray(band)) for band in from_stored(values, white)]
         pixels = with_channels(np.concatenate(bands).clip(0, 1), self.channels)
         if values.dtype.kind != "f":
-            levels = white_of(values)
-            pixels = np.rint(pixels * levels) / np.float32(levels)
+            pixels = np.rint(pixels * white) / np.float32(white)
         return compact(as_tensor(pixels))
 
     def of_input(self, pixels: np.ndarray) -> np.ndarray:

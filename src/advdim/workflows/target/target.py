@@ -85,7 +85,7 @@ class Target:
             self.name,
             regime,
             resolution,
-            storage.key_of(network, repr(self.preprocessing(resolution)), self.device.type),
+            storage.key_of(network, repr(self.preprocessing(resolution)), self.levels, self.device.type),
             lambda: self.model,
             lambda photos: self.read(photos, resolution),
             self.first(resolution).photos[0],
