@@ -21,6 +21,7 @@ LINEAR = Effort(40, 1500, 100)  # a linear model's passes are cheap, and its opt
 # Inside a dense subspace a steady gradient counts as straight, though the box still bends the way.
 LINEAR_COUPLED = Effort(120, 400, 100)
 LINEAR_TIES = 220  # its steps in the geometries that cannot tell a tie between rivals from a straight way
+SETTLING = ("linf", "l0")  # those of them that need none of these steps without a target, where no rivals tie
 RANDOM_STEPS = 60  # further ones, which average a random model's draws out
 GRID_BEGIN = 0.75  # a float example has found the class and the direction, so the grid needs the last steps
 # Restarts take a fixed number of steps: the gradient at a noisy point says little about curvature.
@@ -101,8 +102,11 @@ def length_for(results: Results, effort: Level) -> Effort:
         geometry = "grid"
     if diagnosis.affine and constraints.coupled:
         return LINEAR_COUPLED
+    if diagnosis.affine and geometry == "l2":
+        return LINEAR
     if diagnosis.affine:
-        return LINEAR if geometry == "l2" else LINEAR._replace(steps=LINEAR_TIES, curved_steps=0)
+        settles = geometry in SETTLING and not results.problem.targeted.any()
+        return LINEAR._replace(steps=LINEAR.steps if settles else LINEAR_TIES, curved_steps=0)
     length = LENGTHS[geometry].longer(effort.steps)
     steps = length.steps + RANDOM_STEPS if diagnosis.random else length.steps
     return length._replace(steps=steps, rivals=effort.rivals * length.rivals)
