@@ -23,11 +23,6 @@ def strongest(rows: pd.DataFrame, column: str = "distance") -> pd.DataFrame:
     return rows.assign(**{column: np.fmin(rows[column], rows[default])}, loose=loose)
 
 
-def least_distances(rows: pd.DataFrame) -> pd.Series:
-    """The smallest change that any attack found, so that a weak method cannot hide what a gate found."""
-    return strongest(rows)["distance"]
-
-
 def right_chances(rows: pd.DataFrame) -> np.ndarray:
     """For each untargeted row, the chance that one call is right on the clean image."""
     return calls.right(untargeted(rows))

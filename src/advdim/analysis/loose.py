@@ -11,7 +11,7 @@ FLAGS = ["loose", "loose_first", "loose_second"]  # the last two in rows that pa
 
 
 def is_loose(rows: pd.DataFrame) -> bool:
-    return bool(rows.filter(FLAGS).any(axis=None))
+    return any(rows[flag].any() for flag in FLAGS if flag in rows)
 
 
 def loose_column(rows: pd.DataFrame) -> dict[str, bool]:

@@ -6,6 +6,7 @@ import platform
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -117,11 +118,14 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     storage.write_text(folder / SUMMARY, text + "\n")
 
 
+_installed_version = cache(version)  # each look reads every folder of the path
+
+
 def _versions() -> dict[str, str]:
     found = {"advdim": __version__}
     for name in (*LIBRARIES, *(extra for extra in EXTRAS if extra in sys.modules)):
         with suppress(PackageNotFoundError):  # a user's own module may be called `datasets`
-            found[name] = version(name)
+            found[name] = _installed_version(name)
     return found | {"python": platform.python_version(), "attack": str(REVISIONS["attack"])}
 
 
