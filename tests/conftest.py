@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import settings
 from PIL import Image
 
@@ -14,7 +13,10 @@ settings.register_profile("quick", max_examples=20, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 DAY = 86_400  # seconds
-LONGEST = ("test_ray", "test_obstacles", "test_study", "test_subspaces", "test_tutorial", "test_worse_models")
+# The files that take half a minute or more.
+LONGEST = {"audit", "awkward_models", "challenge", "cuda", "cuda_commands", "docs", "gate", "loose"}
+LONGEST |= {"measure", "obstacles", "own_data", "ray", "rerun", "robust_accuracy", "run_folder", "seeds"}
+LONGEST |= {"study", "subspaces", "tightness", "tutorial", "worse_models"}
 TACTICS = "advdim.attacks.strategy.challenge.TACTICS"
 COLOR_MODEL = """
 import torch
@@ -47,7 +49,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that no worker is left to finish one alone."""
-    items.sort(key=lambda item: item.path.stem not in LONGEST)
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,6 +61,8 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    import torch  # here, or the process that only starts the workers would compile it too
+
     torch.manual_seed(0)
 
 

@@ -52,15 +52,15 @@ def contents(folder):
     }
 
 
+def draw_blank(plot, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{plot.name}.png").touch()
+    return [folder / f"{plot.name}.png"]
+
+
 @pytest.fixture(scope="module", autouse=True)
 def blank_figures():
     """Drawing takes most of a small run's time, and test_measure.py covers it."""
-
-    def draw(plot, folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{plot.name}.png").touch()
-        return [folder / f"{plot.name}.png"]
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "_draw", draw)
+        patch.setattr(build, "_draw", draw_blank)
         yield

@@ -127,3 +127,11 @@ def test_bounds_and_help_start_without_torch():
             [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
         ).stdout
         assert out.endswith("False\n") and ("vacuous" in out or "Usage" in out)
+
+
+def test_the_command_gives_the_published_bound(command):
+    status, (result,), _ = command("bounds", "--resolution", 64, "--mse", 1e-4, "--json")
+    squared = 3 * 64**2 * 1e-4
+    expected = 1 - np.exp(-np.pi * squared) / (2 * np.pi * np.sqrt(squared))
+    assert status == 0 and result["untargeted"]["published"]["probability"] == pytest.approx(expected)
+    assert f"{expected:.6g}" in command("bounds", "--resolution", 64)[1]

@@ -87,6 +87,13 @@ def test_one_run_shows_the_trade_and_max_drop_chooses_from_it(project, command, 
         for eps in (0.05, 0.1, 0.2):
             assert row[f"robust_at_{eps}"] == pytest.approx(exact(tmp_path / "run" / row["file"], eps))
     assert {"trade.csv", "hardening_by_class.csv"} <= {path.name for path in tmp_path.glob("run/tables/*")}
+    run = advdim.open_run(tmp_path / "run")
+    largest = next(line for line in run.plot("trade").axes[0].lines if line.get_label() == "attacked at 0.2")
+    assert largest.get_xydata().tolist() == [
+        [row["accuracy"], row["robust_at_0.2"]] for row in summary["trade"]
+    ]
+    curves = [line.get_ydata().tolist() for line in run.plot("training").axes[0].lines]
+    assert curves == [stage["losses"] for stage in summary["stages"]]
 
     status, summary, log = command(*project, *budget, "--max-drop", 0.05)
     assert status == 0 and summary["budget"] < 0.2 and "Trained epoch" not in log

@@ -248,3 +248,9 @@ def test_food30_takes_the_photos_of_512_by_512(tmp_path):
             Image.new("RGB", size).save(tmp_path / "images" / dish / f"{index}.jpg")
     photos = list_study_images(tmp_path, preset="food30", per_class=2).photos
     assert [photo.name for photo in photos] == ["pie/1.jpg", "pie/3.jpg", "soup/1.jpg", "soup/3.jpg"]
+
+
+def test_a_name_typed_in_another_case_finds_its_file(tmp_path):
+    files = {"photos/a.png": RED, "photos/b.png": RED, "photos/c.png": BLUE}
+    fill(tmp_path, files | {"labels.csv": "photos/a.png,n1\nphotos/b.png,n1\nPhotos/C.PNG,n2\n"})
+    assert labels_by_color(tmp_path) == [("blue", "n2"), ("red", "n1"), ("red", "n1")]

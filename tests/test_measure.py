@@ -8,11 +8,17 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from releases import draw_blank
 
 import advdim
 from advdim.runs.folder import claimed
 
 QUICK = ("--no-8bit", "--resolutions", "8")
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr("advdim.report.build._draw", draw_blank)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +118,7 @@ def test_the_spot_check_exposes_a_wasteful_attack_and_leaves_its_distances(few_p
     assert "(loose) levels" in run.summary["answer"]
 
 
-def test_the_gate(command, color_model, few_photos, tmp_path, unchallenged):
+def test_the_gate(command, color_model, few_photos, tmp_path, unchallenged, undrawn):
     arguments = ("measure", color_model, few_photos, "--out", tmp_path / "run", *QUICK, "--json")
     status, summary, _ = command(*arguments, "--fail-under", "1e-5")
     assert (
@@ -123,7 +129,7 @@ def test_the_gate(command, color_model, few_photos, tmp_path, unchallenged):
     assert command(*arguments, "--fail-under", 1.01 * summary["results"][0]["mse90"])[0] == 1
 
 
-def test_changed_photos_or_models_are_measured_again(few_photos, tmp_path, unchallenged):
+def test_changed_photos_or_models_are_measured_again(few_photos, tmp_path, unchallenged, undrawn):
     def measured(bias):
         def model(x):
             return 10 * x.mean((2, 3)).flip(1) + torch.tensor([0, 0, bias])
@@ -241,3 +247,30 @@ def test_the_subspace_command(command, color_model, photos, tmp_path, unchalleng
     assert summary["universal"][0]["held_out"] > summary["universal"][0]["noise"]
     rows = pd.read_parquet(tmp_path / "samples.parquet")
     assert (rows["distance"] <= 1.01 * rows["linear_distance"] / rows["alignment"]).all()
+
+
+def test_a_subspace_from_a_file(command, color_model, few_photos, tmp_path, unchallenged, undrawn):
+    """The model sees mean colors, so a quarter of the pixels must change by twice the length."""
+    quarter = np.zeros((8, 8), bool)
+    quarter[:4, :4] = True
+    Image.fromarray(quarter).resize((16, 16)).save(tmp_path / "mask.png")
+    np.save(tmp_path / "basis.npy", np.kron(np.eye(3), quarter.reshape(-1, 1) / 4))
+    files = ("--mask", tmp_path / "mask.png", "--basis", tmp_path / "basis.npy")
+    options = ("--resolutions", 8, "--unbounded", "--out", tmp_path / "run", "--json")
+    status, summary, _ = command("subspace", color_model, few_photos, *files, *options)
+    radii = {(row["family"], row["k"]): row["radius"] for row in summary["results"]}
+    whole = radii.pop(("full", 192))
+    assert status == 0 and radii == pytest.approx(
+        {("mask", 48): 2 * whole, ("basis", 3): 2 * whole}, rel=0.01
+    )
+
+
+def test_the_denoiser_stands_in_front_of_the_model(color_model, few_photos, tmp_path, unchallenged, undrawn):
+    options = {"resolutions": 16, "save_examples": True, "denoiser": {"depth": 3, "width": 4, "steps": 5}}
+    run = advdim.measure(color_model, few_photos, out=tmp_path / "run", defense="denoise", **options)
+    (weights,) = run.folder.glob("work/denoiser-*/denoiser.safetensors")
+    defended = advdim.defend(advdim.load_model(color_model), "denoise", denoiser=weights)
+    examples = advdim.load_images(run.folder / "examples", 16)
+    said = dict(zip(examples.files, defended(examples.images).argmax(1).tolist(), strict=True))
+    assert run.summary["denoiser"]["trained_here"] and set(run.samples["regime"]) == {"denoise"}
+    assert all(said[Path(row.example).name] != row.label for row in run.samples.itertuples())

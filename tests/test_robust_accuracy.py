@@ -70,6 +70,9 @@ def test_misclassified_images_count_and_the_interval_is_exact():
     assert score.to_frame()["robust"].tolist() == score.robust.tolist() and f"{score.value:.1%}" in repr(
         score
     )
+    assert f"{float(score):.1%}" in score._repr_html_()
+    drawn = [point for line in score.plot().axes[0].lines for point in line.get_xydata().tolist()]
+    assert [20, score.value] in drawn  # in levels of 255
 
 
 def test_several_budgets_cost_about_as_much_as_one():
