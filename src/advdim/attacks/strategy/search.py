@@ -48,6 +48,8 @@ def least_distances(restarts: Restarts, rows: Tensor, effort: Level) -> None:
     rows = rows[results.problem.clean_margin[rows].argsort(descending=True, stable=True)]
     doubtful = restarts(rows, [Start("clean", length_for(results, effort))])
     again = torch.cat([doubtful, results.missing(rows)]).unique()
+    if results.ready.diagnosis.affine:  # its length is the same at any effort, so a failure would only repeat
+        again = results.held(again)
     restarts(again, [Start("best", length_for(results, EFFORTS["default"]))])
     rescue(results, results.missing(rows))
 
