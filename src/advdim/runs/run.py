@@ -23,7 +23,7 @@ from advdim.upgrade.results import upgraded
 FORMAT_VERSION = 1
 # By kind of job, from 1. Raise one whenever the same settings come to give another result, so that old
 # work is not reused.
-REVISIONS = {"attack": 7, "train": 2, "harden": 2}
+REVISIONS = {"attack": 8, "train": 2, "harden": 2}
 WORKFLOWS = {  # the public function for each kind of run
     "measure": "measure",
     "study": "run_study",
