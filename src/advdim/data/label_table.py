@@ -46,7 +46,7 @@ def read_table(path: Path, label_column: str | None = None, locator: Locator | N
     names = [row[table.files].replace("\\", "/") for row in rows]
     photos: dict[Path, Photo] = {}
     for row, name, file, label in zip(rows, names, locator.locate(names, path), labels, strict=True):
-        split = None if split_column is None else SPLITS.get(row[split_column].lower())
+        split = None if split_column is None else SPLITS.get(folded(row[split_column]))
         if split_column is not None and split is None:
             raise InputError(
                 f"{path}, {row.place}: the split {row[split_column]!r} is not train, validation or test."
