@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from advdim.analysis.calls import per_call
@@ -46,78 +47,105 @@ ATTACKED = Measure("samples", "distance", "robust accuracy", "under the default 
 CERTIFIED = Measure("certificates", "radius", "certified accuracy", "for the smoothed models")
 
 
+@dataclass(frozen=True)
+class Pair:
+    """The original and the hardened model, on the same photos."""
+
+    rows: pd.DataFrame
+    measure: Measure
+    eps: float
+
+    def of(self, stage: str) -> pd.DataFrame:
+        return self.rows[self.rows["regime"] == stage].sort_values("file")
+
+    def distances(self, stage: str) -> np.ndarray:
+        return per_call(self.of(stage), self.measure.column)
+
+    def change_at(self, budget: float) -> Estimate:
+        return paired_change(*(chances_at(self.distances(stage), budget) for stage in STAGES))
+
+
 def report(run: Run) -> Report:
-    summary, settings = run.summary, run.summary["settings"]
+    summary = run.summary
     measure = CERTIFIED if "smoothing" in summary else ATTACKED
-    rows, others = run.tables.get(measure.table), [training(run), account.data(run)]
+    rows = run.tables.get(measure.table)
     if rows is None or set(rows["regime"]) != set(STAGES):
         answer = "The model was trained, but the attacks failed, so nothing is known of its robustness."
-        return Report(TITLE, answer, [*account.failures(run), *others])
-    eps, budget = summary["budget"], show_budget(summary["budget"], settings["norm"])
-    of_stage = {stage: rows[rows["regime"] == stage].sort_values("file") for stage in STAGES}
-    distances = {stage: per_call(own, measure.column) for stage, own in of_stage.items()}
-    count, loose = rows["file"].nunique(), {stage: is_loose(own) for stage, own in of_stage.items()}
-    table = pd.DataFrame(
-        {"model": stage, "images": count}
-        | as_columns("accuracy", robust_share(distances[stage], 0))
-        | as_columns("robust_accuracy", robust_share(distances[stage], eps))
-        | {"loose": loose[stage]}
-        for stage in STAGES
-    )
-    clean, robust = (paired_change(*(chances_at(distances[s], at) for s in STAGES)) for at in (0, eps))
-    robust, last = replace(robust, loose=is_loose(rows)), of_stage[STAGES[1]]
-    names = summary["data"]["classes"]
-    said = last["prediction"].fillna(len(names))  # to abstain is to say no class
-    guessing = near_chance(list(last["label"]), list(said), len(names))
-    classes = _by_class(rows, measure, eps, names)
-    fallen = classes[classes["collapsed"]]
-    helped = robust.low > 0 and not guessing and fallen.empty and bool(summary["hardened"])
+        return Report(TITLE, answer, [*account.failures(run), training(run), account.data(run)])
 
-    def moved(column: str, gain: Estimate) -> str:
-        points = (
-            f"{100 * gain.value:+.1f} points, 95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
-        )
-        before, after = (
-            marked(f"{row[column]:.1%}", gain.loose and row["loose"]) for row in table.to_dict("records")
-        )
-        return f"from {before} to {after} ({points})"
+    pair, names = Pair(rows, measure, summary["budget"]), summary["data"]["classes"]
+    budget = show_budget(pair.eps, summary["settings"]["norm"])
+    shown, classes = _before_and_after(pair, budget), _by_class(rows, measure, pair.eps, names)
+    clean, robust = pair.change_at(0), replace(pair.change_at(pair.eps), loose=is_loose(rows))
+    guessing, fallen = _is_guessing(pair.of("hardened"), len(names)), classes[classes["collapsed"]]
+    helped = robust.low > 0 and not guessing and fallen.empty and bool(summary["hardened"])
 
     verdict = _verdict(robust, guessing, fallen) if summary["hardened"] else NONE_KEPT
     answer = (
-        f"{verdict} On {count:,} held-out photos, {measure.words} at {budget} "
-        f"went {moved('robust_accuracy', robust)}."
+        f"{verdict} On {rows['file'].nunique():,} held-out photos, {measure.words} at {budget} "
+        f"went {_moved(shown.data, 'robust_accuracy', robust)}."
+    )
+    details = [f"Clean accuracy went {_moved(shown.data, 'accuracy', clean)}."]
+    gain = as_columns("accuracy", clean) | as_columns("robust_accuracy", robust) | loose_column(rows)
+    results = {"results": shown.data.to_dict("records"), "gain": gain}
+    results |= {"helped": helped, "collapsed": list(fallen["class"])}
+
+    sections = account.failures(run)
+    sections.append(Section("Before and after", [shown, _curves(run, pair), _class_table(classes, measure)]))
+    if traded := trade(run):
+        section, shown = traded
+        sections.append(section)
+        results["trade"] = shown.data.to_dict("records")
+    sections.append(training(run))
+    if measure is CERTIFIED:
+        details.append(SMOOTHED)
+    else:
+        sections.append(checks(run))
+    sections.append(account.data(run))
+    return Report(TITLE, answer, sections, results, shown, details, [_next(run, helped)])
+
+
+def _before_and_after(pair: Pair, budget: str) -> Table:
+    table = pd.DataFrame(
+        {"model": stage, "images": pair.rows["file"].nunique()}
+        | as_columns("accuracy", robust_share(pair.distances(stage), 0))
+        | as_columns("robust_accuracy", robust_share(pair.distances(stage), pair.eps))
+        | loose_column(pair.of(stage))
+        for stage in STAGES
     )
     columns = {
         "Model": text("model"),
         "Clean accuracy": interval("accuracy", ".1%"),
-        f"{measure.words.capitalize()} at {budget}": formats.figure(interval("robust_accuracy", ".1%")),
+        f"{pair.measure.words.capitalize()} at {budget}": formats.figure(interval("robust_accuracy", ".1%")),
     }
-    caption = f"Shares of all held-out photos, {measure.method}, with exact 95% intervals."
-    shown = Table("hardening", caption, table, columns)
-    top = ceiling(Smoothing(**summary["smoothing"])) if measure is CERTIFIED else None
+    caption = f"Shares of all held-out photos, {pair.measure.method}, with exact 95% intervals."
+    return Table("hardening", caption, table, columns)
+
+
+def _curves(run: Run, pair: Pair) -> Plot:
+    top = ceiling(Smoothing(**run.summary["smoothing"])) if pair.measure is CERTIFIED else None
     curves = [
-        Curve(distances[stage], marked(stage, loose[stage]), certified=bool(top), ceiling=top)
+        Curve(
+            pair.distances(stage), marked(stage, is_loose(pair.of(stage))), certified=bool(top), ceiling=top
+        )
         for stage in STAGES
     ]
-    figure = Plot(
-        "accuracy",
-        with_mark(f"{measure.words.capitalize()} at every budget, with 95% bands.", rows),
-        partial(accuracy_figure, curves, settings["norm"], budgets=[eps]),
+    caption = with_mark(f"{pair.measure.words.capitalize()} at every budget, with 95% bands.", pair.rows)
+    draw = partial(accuracy_figure, curves, run.summary["settings"]["norm"], budgets=[pair.eps])
+    return Plot("accuracy", caption, draw)
+
+
+def _is_guessing(rows: pd.DataFrame, classes: int) -> bool:
+    said = rows["prediction"].fillna(classes)  # to abstain is to say no class
+    return near_chance(list(rows["label"]), list(said), classes)
+
+
+def _moved(table: pd.DataFrame, column: str, gain: Estimate) -> str:
+    points = f"{100 * gain.value:+.1f} points, 95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
+    before, after = (
+        marked(f"{row[column]:.1%}", gain.loose and row["loose"]) for row in table.to_dict("records")
     )
-    sections = [Section("Before and after", [shown, figure, _class_table(classes, measure)])]
-    gain = as_columns("accuracy", clean) | as_columns("robust_accuracy", robust) | loose_column(rows)
-    results = {"results": table.to_dict("records"), "gain": gain}
-    results |= {"helped": helped, "collapsed": list(fallen["class"])}
-    details = [f"Clean accuracy went {moved('accuracy', clean)}."]
-    if traded := trade(run):
-        sections.append(traded[0])
-        shown, results["trade"] = traded[1], traded[1].data.to_dict("records")
-    if top:
-        details.append(SMOOTHED)
-    sections += [others[0], *([] if top else [checks(run)]), others[1]]
-    return Report(
-        TITLE, answer, account.failures(run) + sections, results, shown, details, [_next(run, helped)]
-    )
+    return f"from {before} to {after} ({points})"
 
 
 def _by_class(rows: pd.DataFrame, measure: Measure, eps: float, names: list[str]) -> pd.DataFrame:
