@@ -11,6 +11,8 @@ from advdim.bounds.quantile import Estimate
 
 CONFIRMED, CONTRADICTED, OPEN = "confirmed", "contradicted", "too few photos to tell"
 
+PAPER = "The paper"  # heads the column of its own results
+
 
 @dataclass(frozen=True)
 class Test:
@@ -35,7 +37,7 @@ class Claim:
     words: str
     measured: str = ""  # what the tests' values are
     tests: list[Test] = field(default_factory=list)
-    paper_heading: str = "The paper"
+    paper_heading: str = PAPER
 
     @property
     def verdict(self) -> str:
@@ -44,6 +46,15 @@ class Claim:
             return f"**{next(iter(counts), 'not run').capitalize()}**"
         parts = (f"{name} in {counts[name]}" for name in (CONTRADICTED, CONFIRMED, OPEN) if counts[name])
         return f"**{'; '.join(parts).capitalize()}**, of {len(self.tests)}"
+
+    def against_the_paper(self) -> str:
+        """A claim can hold in its direction, and still not in its size."""
+        compared = [test for test in self.tests if not math.isnan(test.paper)]
+        outside = [test for test in compared if not test.ours.low <= test.paper <= test.ours.high]
+        if self.paper_heading != PAPER or not outside:
+            return ""
+        where = "in every row" if outside == self.tests else "for " + "; ".join(test.of for test in outside)
+        return f"The size differs from the paper's, which lies outside our interval {where}."
 
     def table(self) -> str:
         rows = [
