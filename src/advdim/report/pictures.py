@@ -75,10 +75,11 @@ def fragile_figure(table: pd.DataFrame) -> Figure:
 
 def ladder_figure(ladder: pd.DataFrame) -> Figure:
     columns = ladder["label"].nunique()
+    longest = 84 // columns  # letters: what the figure's width leaves for the classes, beside their sizes
     figure, axes = style.panels(len(ladder), columns=columns, height=min(2.4, 7.2 / columns + 0.2))
     for panel, row in zip(
         axes, ladder.sort_values("resolution", kind="stable").to_dict("records"), strict=True
     ):
-        title = f"{style.literal(row['label'], 14)}, {row['resolution']} px"
+        title = f"{style.literal(row['label'], longest)}, {row['resolution']} px"
         show(panel, _image(row["pixels"], np.uint8, [row["resolution"]] * 2) / 255, title)
     return figure

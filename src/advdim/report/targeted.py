@@ -102,7 +102,7 @@ def heat_figure(pairs: pd.DataFrame, names: Sequence[str]) -> Figure:
             shown = range(0, len(classes), math.ceil(len(classes) / 30))
             setter(
                 shown,
-                [style.literal(names[classes[i]], 14) for i in shown],
+                [style.literal(names[classes[i]], 18) for i in shown],
                 rotation=turn,
                 fontsize=8 if len(classes) <= LABELLED else 5,
             )
