@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from advdim.analysis.calls import per_call
@@ -47,22 +46,16 @@ ATTACKED = Measure("samples", "distance", "robust accuracy", "under the default 
 CERTIFIED = Measure("certificates", "radius", "certified accuracy", "for the smoothed models")
 
 
-@dataclass(frozen=True)
 class Pair:
     """The original and the hardened model, on the same photos."""
 
-    rows: pd.DataFrame
-    measure: Measure
-    eps: float
-
-    def of(self, stage: str) -> pd.DataFrame:
-        return self.rows[self.rows["regime"] == stage].sort_values("file")
-
-    def distances(self, stage: str) -> np.ndarray:
-        return per_call(self.of(stage), self.measure.column)
+    def __init__(self, rows: pd.DataFrame, measure: Measure, eps: float) -> None:
+        self.rows, self.measure, self.eps = rows, measure, eps
+        self.of = {stage: rows[rows["regime"] == stage].sort_values("file") for stage in STAGES}
+        self.distances = {stage: per_call(own, measure.column) for stage, own in self.of.items()}
 
     def change_at(self, budget: float) -> Estimate:
-        return paired_change(*(chances_at(self.distances(stage), budget) for stage in STAGES))
+        return paired_change(*(chances_at(self.distances[stage], budget) for stage in STAGES))
 
 
 def report(run: Run) -> Report:
@@ -77,7 +70,7 @@ def report(run: Run) -> Report:
     budget = show_budget(pair.eps, summary["settings"]["norm"])
     shown, classes = _before_and_after(pair, budget), _by_class(rows, measure, pair.eps, names)
     clean, robust = pair.change_at(0), replace(pair.change_at(pair.eps), loose=is_loose(rows))
-    guessing, fallen = _is_guessing(pair.of("hardened"), len(names)), classes[classes["collapsed"]]
+    guessing, fallen = _is_guessing(pair.of["hardened"], len(names)), classes[classes["collapsed"]]
     helped = robust.low > 0 and not guessing and fallen.empty and bool(summary["hardened"])
 
     verdict = _verdict(robust, guessing, fallen) if summary["hardened"] else NONE_KEPT
@@ -108,9 +101,9 @@ def report(run: Run) -> Report:
 def _before_and_after(pair: Pair, budget: str) -> Table:
     table = pd.DataFrame(
         {"model": stage, "images": pair.rows["file"].nunique()}
-        | as_columns("accuracy", robust_share(pair.distances(stage), 0))
-        | as_columns("robust_accuracy", robust_share(pair.distances(stage), pair.eps))
-        | loose_column(pair.of(stage))
+        | as_columns("accuracy", robust_share(pair.distances[stage], 0))
+        | as_columns("robust_accuracy", robust_share(pair.distances[stage], pair.eps))
+        | loose_column(pair.of[stage])
         for stage in STAGES
     )
     columns = {
@@ -126,7 +119,7 @@ def _curves(run: Run, pair: Pair) -> Plot:
     top = ceiling(Smoothing(**run.summary["smoothing"])) if pair.measure is CERTIFIED else None
     curves = [
         Curve(
-            pair.distances(stage), marked(stage, is_loose(pair.of(stage))), certified=bool(top), ceiling=top
+            pair.distances[stage], marked(stage, is_loose(pair.of[stage])), certified=bool(top), ceiling=top
         )
         for stage in STAGES
     ]
