@@ -2,6 +2,7 @@
 
 import imagecodecs
 import numpy as np
+import pandas as pd
 import pydicom
 import pytest
 import tifffile
@@ -111,6 +112,13 @@ def test_a_dark_scan_in_a_wide_type_has_the_scale_of_the_others(kind, dtype, top
     gap = abs(values[row.file.removesuffix(suffix)] - 100) / white
     assert row.distance == pytest.approx(gap * row.dimension**0.5, rel=0.01)
     assert run.summary["data"]["levels"] == white
+
+
+def test_so_has_one_in_a_table(tmp_path):
+    scans = [imagecodecs.tiff_encode(np.full((SIDE, SIDE), value, np.int32)) for value in (40, TWELVE_BIT)]
+    pd.DataFrame({"image": scans}).to_parquet(tmp_path / "scans.parquet")
+    read = advdim.load_images(tmp_path / "scans.parquet", SIDE).images.mean((1, 2, 3)) * SIXTEEN_BIT
+    assert read.tolist() == pytest.approx([40, TWELVE_BIT], rel=1e-4)
 
 
 def test_transparency_in_a_tiff_is_no_band(tmp_path):

@@ -14,7 +14,7 @@ WIDE_SUFFIXES = (".tif", ".tiff", ".npy")  # the formats that hold such a type
 def with_one_white(collection: Collection) -> Collection:
     """A dark 16-bit scan fits 8 bits too, so the brightest file decides for all.
 
-    Where the first readable file holds 8 bits or floats, no other is opened.
+    It stops at once where the first readable file holds 8 bits or floats.
     """
     white = None
     with closing(attempts(_white, list(filter(_may_be_wide, collection.photos)), "Reading depths")) as whites:
@@ -29,7 +29,8 @@ def with_one_white(collection: Collection) -> Collection:
 
 
 def _may_be_wide(photo: Photo) -> bool:
-    return not photo.cell and photo.path.suffix.lower() in WIDE_SUFFIXES
+    """An image in a table has no name to tell its format."""
+    return photo.cell is not None or photo.path.suffix.lower() in WIDE_SUFFIXES
 
 
 def _white(_photo: Photo, file: File) -> int | None:

@@ -15,7 +15,7 @@ def in_files(source: Any, label_column: str | None = None) -> Collection | None:
     if isinstance(source, str | Path):
         return list_images(source, label_column)
     if _is_hugging_face(source):
-        return list_dataset(source, label_column)
+        return with_one_white(list_dataset(source, label_column))
     return list_image_folder(source) if is_plain_image_folder(source) else None
 
 

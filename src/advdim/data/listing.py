@@ -23,21 +23,23 @@ def list_images(source: str | Path, label_column: str | None = None) -> Collecti
     """Class folders, unlabelled photos, a label file, arrays, Parquet files or `hf:NAME`."""
     name = str(source).removeprefix("hf:")
     path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() in ARRAY_SUFFIXES:
+        return list_arrays(path)  # each array has one white already
+    return with_one_white(_list_files(path, name, label_column, on_hub=name != str(source)))
+
+
+def _list_files(path: Path, name: str, label_column: str | None, *, on_hub: bool) -> Collection:
     if not path.exists():
-        if name != str(source):
+        if on_hub:
             return list_dataset(name, label_column)
         raise InputError(f"{path} does not exist.")
     if path.is_dir():
         if (path / "dataset_dict.json").exists() or any(path.glob("data-*.arrow")):
             return list_dataset(path, label_column)
-        if parquet_files(path):
-            return list_parquet(path, label_column)
-        return with_one_white(list_folder(path, label_column))
+        return list_parquet(path, label_column) if parquet_files(path) else list_folder(path, label_column)
     suffix = path.suffix.lower()
-    if suffix in ARRAY_SUFFIXES:
-        return list_arrays(path)
     if suffix in TABLE_SUFFIXES:
-        return with_one_white(read_table(path, label_column))
+        return read_table(path, label_column)
     return list_parquet(path, label_column) if suffix == ".parquet" else Collection([Photo(path.name, path)])
 
 
